@@ -40,12 +40,16 @@ class Server:
         lines = self.log_path.read_text().splitlines()
         return [json.loads(line) for line in lines if line.startswith("{")]
 
-    def metrics(self):
+    def page(self, path, token=None):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.addheaders = [("Authorization", f"Bearer {token}")] if token else []
+        with opener.open(f"http://{self.metrics_address}/{path}") as page:
+            return page.read().decode()
+
+    def metrics(self, token=None):
         from prometheus_client.parser import text_string_to_metric_families
 
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self.metrics_address}/metrics") as page:
-            families = text_string_to_metric_families(page.read().decode())
+        families = text_string_to_metric_families(self.page("metrics", token))
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):

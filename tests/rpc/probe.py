@@ -3,6 +3,7 @@
 Run as a program, this is the `tensoryard` command with the probe in the profiles service's place.
 """
 
+import encodings.idna  # noqa: F401  # Loaded before the probe can become another user.
 import errno
 import json
 import os
@@ -13,6 +14,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from prometheus_client import Gauge
 
 from tensoryard import cli, errors
 from tensoryard.client.process import ServerProcess
@@ -77,8 +79,9 @@ class _Servicer:
 
     def Download(self, request, call):
         yield Reply(text="first")
-        while request.action == "go on":
-            call.check_serving()
+        while request.action in ("go on", "never check"):
+            if request.action == "go on":
+                call.check_serving()
             _pause(0.01)
             yield Reply(text="more")
         yield self.Read(request, call)
@@ -89,28 +92,32 @@ _pause = threading.Event().wait
 
 @contextmanager
 def open_service(data_dir, **settings):
+    Gauge("probe_named", "A series that names a workload.", ["workload"]).labels("secret-job")
+    if uid := os.environ.get("PROBE_UID"):  # Only now, for that user may not read this Python.
+        os.setuid(int(uid))
     yield Service(SERVICE, _Servicer())
 
 
 class _Process(ServerProcess):
-    def __init__(self, flags, log):
+    def __init__(self, flags, log, env):
         command = [sys.executable, "-m", __name__, "serve", "profiles", *flags]
         self.process = subprocess.Popen(
             [*command, f"--parent-pid={os.getpid()}"],
             stdout=subprocess.PIPE,
             stderr=log,
+            env=env,
             cwd=Path(__file__).parents[2],
         )
 
 
 class Probe(Server):
-    def __init__(self, folder, *flags):
-        super().__init__("probe", folder, *flags)
+    def __init__(self, folder, *flags, uid=""):
+        super().__init__("probe", folder, *flags, env={"PROBE_UID": str(uid)})
 
     def start(self):
         flags = [f"--listen={self.address}", "--metrics=127.0.0.1:0", *self.flags]
         with self.log_path.open("ab") as log:
-            self._child = _Process(flags, log)
+            self._child = _Process(flags, log, self.env)
         self.process = self._child.process
         assert self._child.wait_ready(), self.log_path.read_text()
         self.address, self.metrics_address = self._child.address, self._child.metrics_address

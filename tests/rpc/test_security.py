@@ -6,9 +6,9 @@ import trustme
 
 from tensoryard import errors
 from tensoryard.rpc.address import Address
-from tensoryard.rpc.auth import Principal, parse_tokens
+from tensoryard.rpc.tokens import Access, Principal, parse_tokens
 from tests.rpc import wire
-from tests.rpc.probe import Change, Probe, Read, Reply
+from tests.rpc.probe import Change, Download, Probe, Read, Reply
 from tests.servers import running, wait_until
 
 ALICE, BOB, VIEWER = "alice-" + "a" * 20, "bob-" + "b" * 20, "viewer-" + "v" * 20
@@ -73,7 +73,7 @@ def test_tokens_name_principals_and_rotate(tmp_path, tokens, monkeypatch):
         wait_until(lambda: who(probe, token=ALICE + "2") == "alice")
         assert who(probe, token=ALICE) == who(probe, token=BOB) == "BAD_CREDENTIAL"
 
-        tokens.write_text("secret-typo\n")
+        tokens.write_text(f"secret-typo\n{ALICE}2 alice\n")
         wait_until(lambda: who(probe) and "reload failed" in probe.log_path.read_text())
         assert who(probe, token=ALICE + "2") == "alice"
         log = probe.log_path.read_text()
@@ -83,14 +83,14 @@ def test_tokens_name_principals_and_rotate(tmp_path, tokens, monkeypatch):
 def test_token_file_may_come_from_windows():
     for encoding in ("utf-8-sig", "utf-16"):
         parsed = parse_tokens(f"{ALICE}\r\n\t{BOB}\tbob\tread \r\n".encode(encoding))
-        assert list(parsed.values()) == [Principal(), Principal("bob", read_only=True)]
+        assert list(parsed.values()) == [Principal(), Principal("bob", Access.read)]
 
 
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
         ("# nothing\n", "holds no token"),
-        ("short alice", "line 1 must be 16 or more"),
+        ("short alice", "line 1 must start with a token of 16 or more"),
         (f"{ALICE} alice admin", "line 1 must be TOKEN"),
         (f"{ALICE} a\n{ALICE} b", "line 2 stands on an earlier line"),
         (f"{ALICE} read", "line 1 names no principal"),
@@ -144,6 +144,14 @@ def test_client_certificate_names_the_principal(tmp_path):
         assert who(probe, ca=ca, client_cert=bare_cert, client_key=bare_key) == "127.0.0.1"
         assert who(probe, ca=ca) == "UNREACHABLE"
         assert who(probe, ca=ca, client_cert=other_cert, client_key=other_key) == "UNREACHABLE"
+
+        with probe.channel(ca=ca, client_cert=carol_cert, client_key=carol_key) as channel:
+            stream = channel.download(Download(action="go on"), Reply)
+            next(stream)
+            staff_ca.write_text("")
+            with pytest.raises(errors.Unauthenticated, match="holds no CA"):
+                list(stream)
+        assert who(probe, ca=ca, client_cert=carol_cert, client_key=carol_key) == "BAD_CREDENTIAL"
 
 
 @pytest.mark.parametrize(

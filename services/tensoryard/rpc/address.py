@@ -1,5 +1,6 @@
 """Where a server listens or a client dials."""
 
+import functools
 import ipaddress
 import os
 import socket
@@ -45,6 +46,13 @@ class Address:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return False
+
+    @functools.cached_property
+    def resolved(self) -> tuple["Address", ...]:
+        """What a local address stands for. `localhost` is two, which two users may hold."""
+        if self.host == "localhost" and self.port is not None:
+            return Address("127.0.0.1", self.port), Address("::1", self.port)
+        return (Address(self.host, self.port),)
 
     def check_free(self, flag: str) -> None:
         """Fails in one line if binding would fail; gRPC's own report names no cause."""

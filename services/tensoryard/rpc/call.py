@@ -18,25 +18,32 @@ class Call:
         principal: Who is calling. Arbitrary text: hash it before it names a file.
         started: When serving began, on the clock of `time.monotonic`.
         deadline: On the same clock. Far away when the caller set none.
+        check_credential: Raises if the caller's credential has been revoked since.
     """
 
     def __init__(
-        self, principal: str, context: grpc.ServicerContext, stopping: threading.Event
+        self,
+        principal: str,
+        context: grpc.ServicerContext,
+        stopping: threading.Event,
+        check_credential: Callable[[], None] = lambda: None,
     ) -> None:
         self.principal = principal
+        self.check_credential = check_credential
         self.started = time.monotonic()
         self.deadline = self.started + min(context.time_remaining(), _FOREVER_SECONDS)
         self._context = context
         self._stopping = stopping
 
     def check(self) -> None:
-        """Raises if nobody is waiting for the answer any more. Call it between steps of work."""
+        """Raises if the caller has left or lost its right to call. Use it between steps of work."""
         # The client's own timer can cancel the call a moment before the deadline here.
         active = self._context.is_active()
         if time.monotonic() >= self.deadline - (0 if active else 0.05):
             raise DeadlineExceeded(Reason.DEADLINE_PASSED, "The call's deadline passed.")
         if not active:
             raise Cancelled(Reason.CALL_CANCELLED, "The caller cancelled the call.")
+        self.check_credential()
 
     def check_serving(self) -> None:
         """As `check`, and also raises once the server drains. For streams that never end."""

@@ -14,8 +14,8 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 
-from tensoryard.errors import Error, FailedPrecondition, Reason
-from tensoryard.rpc import status
+from tensoryard.errors import Error, FailedPrecondition, Reason, Unavailable
+from tensoryard.rpc import listeners, status
 from tensoryard.rpc.address import Address
 from tensoryard.rpc.cancellation import Cancellation
 from tensoryard.sizes import MiB
@@ -53,8 +53,9 @@ class Credentials(TypedDict, total=False):
 class Channel:
     """A connection to one service.
 
-    A bare address uses TLS unless it is on this machine and no certificate is given.
-    `grpcs://` before it forces TLS, and `grpc://` plain text.
+    A bare address uses TLS unless it is on this machine and no certificate is given, and then the
+    listener must be this user's or root's. `grpcs://` before it forces TLS, and `grpc://` plain
+    text to whoever listens.
 
     Each call names only its request and reply types: the request type identifies the RPC. Every
     RPC is safe to repeat, so all are retried while the server is unreachable or overloaded.
@@ -70,9 +71,19 @@ class Channel:
         )
         self.address = address
         self._name = name
-        self._metadata = _authorization(token.strip())
-        self._channel, self._tls = _open(address, ca, cert, key, server_name)
-        self._methods: dict[object, Any] = {m.input_type: self._stub(m) for m in service.methods}
+        self._metadata = self._authorization = _authorization(token.strip())
+        self._service = service
+        self._target = Address.parse(address.removeprefix("grpc://").removeprefix("grpcs://"))
+        wants_tls = ca or cert or server_name or address.startswith("grpcs://")
+        plain = address.startswith("grpc://")
+        self._tls = not plain and bool(wants_tls or not self._target.is_local)
+        self._own_listener_only = not (plain or self._tls)
+        self._listener: listeners.Listener | None = None
+        self._lock = threading.Lock()
+        if self._tls:
+            self._use(_open_tls(self._target, ca, cert, key, server_name))
+        else:
+            self._use(_open_plain(self._target))
         self._patience = _FIRST_CONTACT_SECONDS
         self._closed = False
 
@@ -85,9 +96,9 @@ class Channel:
     ) -> M:
         """Makes a unary call. Fills in an empty `request_id`, which retries then share."""
         _name_request(request)
-        method = self._methods[request.DESCRIPTOR]
 
         def attempt(left: float | None) -> Any:
+            method = self._method(request)
             if cancellation is None:  # A future would start a thread.
                 return method(request, timeout=left, metadata=self._metadata)
             future = method.future(request, timeout=left, metadata=self._metadata)
@@ -134,7 +145,7 @@ class Channel:
                     future.cancel()
 
             started = threading.Event()
-            method = self._methods[first.DESCRIPTOR]
+            method = self._method(first)
             future = method.future(feed(), timeout=left, metadata=self._metadata)
             started.set()
             if cancellation:
@@ -161,7 +172,7 @@ class Channel:
         """Streams the reply. Retries until its first message, and cancels if the reader stops."""
 
         def attempt(left: float | None) -> tuple[Any, M | None]:
-            method = self._methods[request.DESCRIPTOR]
+            method = self._method(request)
             stream = method(request, timeout=left, metadata=self._metadata)
             if cancellation:
                 cancellation.watch(stream)
@@ -184,6 +195,27 @@ class Channel:
     def close(self) -> None:
         self._closed = True
         self._channel.close()
+
+    def _method(self, request: Message) -> Any:
+        """The stub for one attempt. Each checks the listener, since gRPC reconnects unasked."""
+        if self._own_listener_only and not (self._listener and self._listener.unchanged()):
+            listener = listeners.find_own(self._target)
+            if listener is None:
+                raise _NoListener
+            with self._lock:
+                if listener != self._listener:
+                    # The old channel may have reached someone who held the port in between. It
+                    # closes when its last call ends.
+                    self._use(_open_plain(listener.address))
+                    self._metadata = (*self._authorization, (listeners.KEY_HEADER, listener.key))
+                    self._listener = listener
+        return self._methods[request.DESCRIPTOR]
+
+    def _use(self, channel: grpc.Channel) -> None:
+        self._channel = channel
+        self._methods: dict[object, Any] = {
+            method.input_type: self._stub(method) for method in self._service.methods
+        }
 
     def _stub(self, method: MethodDescriptor) -> Any:
         sends = "stream" if method.client_streaming else "unary"
@@ -214,6 +246,10 @@ class Channel:
                 result = attempt(None if deadline is None else deadline - time.monotonic())
             except grpc.RpcError as failure:
                 error, reached = self._error(failure), status.reached_server(failure)
+            except _NoListener:
+                server, remedy = self._describe()
+                message = f"Cannot reach {server} (nothing listens there). {remedy}"
+                error, reached = Unavailable(Reason.UNREACHABLE, message), False
             else:
                 self._patience = _PATIENCE_SECONDS
                 return result
@@ -228,17 +264,24 @@ class Channel:
             pause = min(2 * pause, 1.0)
 
     def _error(self, failure: grpc.RpcError) -> Error:
+        return status.to_error(failure, *self._describe())
+
+    def _describe(self) -> tuple[str, str]:
+        """The server, and what to do if it cannot be reached."""
         transport = (
             "This client used TLS: check --ca and the client certificate, or write "
             "grpc://HOST:PORT for a server without TLS."
             if self._tls
             else "If it uses TLS, write grpcs://HOST:PORT or give --ca."
         )
-        return status.to_error(
-            failure,
+        return (
             f"the {self._name} service at {self.address}",
             f"Check that `tensoryard serve {self._name}` is running there. {transport}",
         )
+
+
+class _NoListener(Exception):
+    """Nobody holds the local address, and dialling it could reach whoever takes it next."""
 
 
 # Private, so that a retry does not advance the user's seeded generator.
@@ -262,13 +305,16 @@ def _authorization(token: str) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
-def _open(text: str, ca: str, cert: str, key: str, server_name: str) -> tuple[grpc.Channel, bool]:
-    address = Address.parse(text.removeprefix("grpc://").removeprefix("grpcs://"))
-    options: list[tuple[str, int | str]] = [*_OPTIONS]
-    options += [("grpc.enable_http_proxy", int(not address.is_local))]
-    plain = address.is_local and not (ca or cert or server_name or text.startswith("grpcs://"))
-    if plain or text.startswith("grpc://"):
-        return grpc.insecure_channel(str(address), options), False
+def _options(address: Address) -> list[tuple[str, int | str]]:
+    return [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
+
+
+def _open_plain(address: Address) -> grpc.Channel:
+    return grpc.insecure_channel(str(address), _options(address))
+
+
+def _open_tls(address: Address, ca: str, cert: str, key: str, server_name: str) -> grpc.Channel:
+    options = _options(address)
     if bool(cert) != bool(key):
         raise FailedPrecondition(
             Reason.BAD_CONFIGURATION, "A client certificate and its key go together. Give both."
@@ -276,7 +322,7 @@ def _open(text: str, ca: str, cert: str, key: str, server_name: str) -> tuple[gr
     if server_name:
         options.append(("grpc.ssl_target_name_override", server_name))
     credentials = grpc.ssl_channel_credentials(_pem(ca), _pem(key), _pem(cert))
-    return grpc.secure_channel(str(address), credentials, options), True
+    return grpc.secure_channel(str(address), credentials, options)
 
 
 def _pem(path: str) -> bytes | None:

@@ -19,6 +19,7 @@ from tensoryard.errors import Reason
 from tensoryard.rpc import status
 from tensoryard.rpc.auth import Authenticator
 from tensoryard.rpc.call import Call
+from tensoryard.rpc.tokens import Access, Principal
 
 MAX_REQUEST_ID_LENGTH = 128
 
@@ -84,8 +85,9 @@ class _Rpc:
         self._dispatcher, self._method, self._run = dispatcher, method, run
         self._request_type = message_factory.GetMessageClass(method.input_type)
         level = method.GetOptions().idempotency_level
-        self._read_only = read_only or level == descriptor_pb2.MethodOptions.NO_SIDE_EFFECTS
-        self._level = logging.DEBUG if self._read_only or routine else logging.INFO
+        read_only = read_only or level == descriptor_pb2.MethodOptions.NO_SIDE_EFFECTS
+        self._needs = Access.read if read_only else Access.control
+        self._level = logging.DEBUG if read_only or routine else logging.INFO
         self._labels = (method.containing_service.full_name, method.name)
         self._succeeded = _REQUESTS.labels(*self._labels, "OK")
         self._in_flight = _IN_FLIGHT.labels(*self._labels)
@@ -97,7 +99,9 @@ class _Rpc:
 
     def stream(self, wire: Any, context: grpc.ServicerContext) -> Iterator[Any]:
         with self._serving(wire, context) as (request, call):
-            yield from self._run(request, call)
+            for response in self._run(request, call):
+                call.check_credential()
+                yield response
 
     @contextmanager
     def _serving(self, wire: Any, context: grpc.ServicerContext) -> Iterator[tuple[Any, Call]]:
@@ -125,16 +129,22 @@ class _Rpc:
             self._record(started, fields)
 
     def _admit(self, context: grpc.ServicerContext, fields: dict[str, Any]) -> Call:
-        principal = self._dispatcher.auth.identify(context)
+        auth = self._dispatcher.auth
+        principal = auth.identify(context)
         fields["principal"] = principal.name
-        if principal.read_only and not self._read_only:
-            raise errors.PermissionDenied(
-                Reason.READ_ONLY_CREDENTIAL,
-                f"{self._method.name} changes state, and this token is read-only. "
-                "Use a control token.",
-            )
-        call = Call(principal.name, context, self._dispatcher.stopping)
-        call.check()  # It may have queued for a thread until its caller gave up.
+        self._authorize(principal)
+
+        def check_credential() -> None:
+            if auth.revocable and (now := auth.identify(context)) is not principal:
+                self._authorize(now)
+                if now.name != principal.name:
+                    raise errors.Unauthenticated(
+                        Reason.BAD_CREDENTIAL, "The token now names another principal. Call again."
+                    )
+
+        call = Call(principal.name, context, self._dispatcher.stopping, check_credential)
+        # It may have queued for a thread until its caller gave up, and left its port to another.
+        call.check()
         if not self._dispatcher.slots.acquire(blocking=False):
             raise errors.ResourceExhausted(
                 Reason.OVERLOADED,
@@ -142,6 +152,16 @@ class _Rpc:
                 "Try again shortly, or raise --max-calls.",
             )
         return call
+
+    def _authorize(self, principal: Principal) -> None:
+        if principal.access < self._needs:
+            raise errors.PermissionDenied(
+                Reason.READ_ONLY_CREDENTIAL,
+                f"{self._method.name} changes state, and this token is read-only. "
+                "Use a control token."
+                if principal.access == Access.read
+                else f"This token is only for /metrics. Use a {self._needs.name} token.",
+            )
 
     def _decode(self, wire: bytes, fields: dict[str, Any]) -> Message:
         try:
@@ -165,6 +185,7 @@ class _Rpc:
         self, wire: Iterator[bytes], call: Call, fields: dict[str, Any]
     ) -> Iterator[Message]:
         for message in wire:
+            call.check_credential()
             yield self._decode(message, fields)
         # A cancelled stream can look like one that ended, for gRPC may report the end of the
         # messages just before the cancellation. Reading once more lets that report arrive.

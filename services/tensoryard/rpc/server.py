@@ -14,18 +14,16 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-import prometheus_client
 from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensoryard.errors import FailedPrecondition, Reason
-from tensoryard.rpc import logs, private, tls
+from tensoryard.rpc import logs, pages, private, tls
 from tensoryard.rpc.address import Address
 from tensoryard.rpc.auth import Authenticator
 from tensoryard.rpc.dispatch import Dispatcher
 from tensoryard.rpc.health import Health
-from tensoryard.rpc.healthz import add_healthz
 from tensoryard.sizes import MiB
 
 MAX_MESSAGE_BYTES = 64 * MiB
@@ -88,7 +86,7 @@ def serve(
     """
     logs.configure(options.name, options.log_level, options.log_format)
     _check(options)
-    auth = Authenticator(options.token_file, client_certificates=options.client_ca is not None)
+    auth = Authenticator(options.listen, options.token_file, options.client_ca, options.insecure)
     credentials = None
     if options.tls_cert and options.tls_key:
         credentials = tls.server_credentials(options.tls_cert, options.tls_key, options.client_ca)
@@ -100,8 +98,9 @@ def serve(
     stopping = threading.Event()
     with open_service() as service, ExitStack() as stack:
         server, checks = _build(service, Dispatcher(auth, options.max_calls, stopping))
-        listen = _bind(server, options.listen, credentials)
-        ready = {"listen": str(listen), "metrics": _serve_metrics(options.metrics, checks, stack)}
+        auth.listen = _bind(server, options.listen, credentials, auth.own_user_only)
+        metrics = _serve_metrics(options.metrics, checks, auth, stack)
+        ready = {"listen": str(auth.listen), "metrics": metrics}
         server.start()
         _log.info("serving", extra=ready)
         print(json.dumps(ready), flush=True)
@@ -164,28 +163,38 @@ def _build(service: Service, dispatcher: Dispatcher) -> tuple[grpc.Server, Healt
 
 
 def _bind(
-    server: grpc.Server, address: Address, credentials: grpc.ServerCredentials | None
+    server: grpc.Server,
+    address: Address,
+    credentials: grpc.ServerCredentials | None,
+    own_user_only: bool,
 ) -> Address:
+    # gRPC does not say who is on a Unix socket, and listens at once, so a chmod would come late.
+    umask = os.umask(0o077)
     try:
+        if not own_user_only:
+            os.umask(umask)
         if credentials:
             port = server.add_secure_port(str(address), credentials)
         else:
             port = server.add_insecure_port(str(address))
     except RuntimeError:
         raise _refusal(f"Cannot listen on {address}. Choose another with --listen.") from None
+    finally:
+        os.umask(umask)
     return address if address.port is None else replace(address, port=port)
 
 
-def _serve_metrics(address: Address | None, checks: Health, stack: ExitStack) -> str | None:
+def _serve_metrics(
+    address: Address | None, checks: Health, auth: Authenticator, stack: ExitStack
+) -> str | None:
     if address is None or address.port is None:
         return None
     try:
-        server, _ = prometheus_client.start_http_server(address.port, address.host)
+        server = pages.start(address.host, address.port, checks, auth)
     except OSError as error:
         raise _refusal(
             f"Cannot listen on {address}: {error.strerror}. Choose another with --metrics."
         ) from None
-    add_healthz(server, checks)
     stack.callback(server.server_close)
     return str(replace(address, port=server.server_port))
 

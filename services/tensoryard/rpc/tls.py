@@ -5,7 +5,29 @@ from pathlib import Path
 
 import grpc
 
+from tensoryard.errors import Reason, Unauthenticated
 from tensoryard.rpc.reloading import Reloading
+
+
+class ClientCa:
+    """Shuts out every caller while the client CA's file is gone or holds no certificate.
+
+    gRPC cannot be given an empty set of CAs, so its handshake goes on accepting the last one.
+    """
+
+    def __init__(self, path: Path) -> None:
+        def parse(_: bytes) -> bool:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(path)
+            return True
+
+        self._usable = Reloading([path], parse, unusable=False)
+
+    def check(self) -> None:
+        if not self._usable.get():
+            raise Unauthenticated(
+                Reason.BAD_CREDENTIAL,
+                "This server trusts no client certificate, for its --client-ca file holds no CA.",
+            )
 
 
 def server_credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCredentials:

@@ -41,6 +41,7 @@ def open_directory(root: Path, service: str, version: int) -> Iterator[DataDirec
             atomic.make_folder(directory.root)
             if not marker.exists():
                 _check_unused(directory)
+            (directory.root / "lock").touch(0o600)  # Whoever can open it can hold it.
             lock = stack.enter_context((directory.root / "lock").open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if marker.exists():

@@ -49,7 +49,7 @@ class ServerFlags:
         Path | None, flag("--token-file", "Require one of the tokens in this file.", **_SECURITY)
     ] = None
     insecure: Annotated[
-        bool, flag("--insecure", "Serve other machines without credentials.", **_SECURITY)
+        bool, flag("--insecure", "Serve other users and machines without credentials.", **_SECURITY)
     ] = False
 
 
