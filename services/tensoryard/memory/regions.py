@@ -5,7 +5,6 @@ region holds a lease on its tag, and a pause drops the tag's pools, which makes 
 free segment. The next region starts a new pool.
 """
 
-import ctypes
 import functools
 import os
 import threading
@@ -27,7 +26,7 @@ _OPTED_OUT = ""
 
 _lock = threading.Lock()
 _pools: dict[tuple[str, int], torch.cuda.MemPool] = {}  # by tag and device
-_graph_pools: list[tuple[str, torch.cuda.MemPool]] = []
+_graph_pools: list[tuple[str, int, torch.cuda.MemPool]] = []  # with their tags and devices
 _dropped: set[str] = set()  # tags with segments in pools that are gone
 _open_regions = 0
 
@@ -140,13 +139,8 @@ def _allocator() -> Any:
     path = str(native.library_path())
     hook = torch.cuda.memory.CUDAPluggableAllocator(path, "ty_torch_allocate", "ty_torch_free")
     allocator = hook.allocator()
-    _keep_forever(allocator)
+    torch_cache.keep_forever(allocator)  # Torch calls it while the interpreter shuts down.
     return allocator
-
-
-def _keep_forever(thing: object) -> None:
-    """Torch calls the allocator while the interpreter is tearing modules down."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _pool(tag: str, device: int) -> torch.cuda.MemPool:
@@ -161,9 +155,10 @@ def _graph_pool(tag: str, shared: Any) -> Any:
     """Graphs in one pool overwrite each other's scratch memory, so they share only when asked."""
     with _lock:
         if shared is None:
-            _graph_pools.append((tag, torch.cuda.MemPool(_allocator())))
-            return _graph_pools[-1][1].id
-        if not any(name == tag and pool.id == tuple(shared) for name, pool in _graph_pools):
+            pool = torch.cuda.MemPool(_allocator())
+            _graph_pools.append((tag, torch.cuda.current_device(), pool))
+            return pool.id
+        if not any(name == tag and pool.id == tuple(shared) for name, _, pool in _graph_pools):
             raise InvalidArgument(
                 Reason.BAD_REQUEST,
                 f"That pool's memory is not in tag {tag!r}. Pass the pool() of a graph that "
@@ -174,14 +169,17 @@ def _graph_pool(tag: str, shared: Any) -> Any:
 
 def _release_unused(tags: Collection[str]) -> None:
     with _lock:
-        # Some versions of torch abort when a pool goes while any other is active or it is shared.
-        if _open_regions:
+        if _open_regions:  # One may be about to enter the pool that it has looked up.
             return
-        for key in [key for key in _pools if key[0] in tags and _pools[key].use_count() == 1]:
-            with torch.cuda.device(key[1]):
-                del _pools[key]
-            _dropped.add(key[0])
-        _graph_pools[:] = [(t, p) for t, p in _graph_pools if t not in tags or p.use_count() > 1]
+        for (tag, device), pool in list(_pools.items()):
+            if tag in tags and pool.use_count() == 1:
+                torch_cache.retire(_pools.pop((tag, device)), device)
+                _dropped.add(tag)
+        for tag, device, pool in list(_graph_pools):
+            if tag in tags and pool.use_count() == 1:
+                _graph_pools.remove((tag, device, pool))
+                torch_cache.retire(pool, device)
+                _dropped.add(tag)
         if not _dropped.isdisjoint(tags):
             torch_cache.empty()
 

@@ -56,3 +56,10 @@ def has_storage(tensor: "torch.Tensor") -> bool:
     import torch
 
     return torch._C._has_storage(tensor)
+
+
+def release_pool(pool: "torch.cuda.MemPool", device: int) -> None:
+    """Drops the pool's own hold on its segments, as its destructor would."""
+    import torch
+
+    torch._C._cuda_releasePool(device, pool.id)
