@@ -1,9 +1,11 @@
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 from tensoryard import ProfilesClient
+from tensoryard.client.profiles import ProfileWarning
 from tests.servers import running
 
 _RECORD_JAX = """
@@ -22,9 +24,15 @@ with jax.profiler.trace(sys.argv[1]):
 """
 
 
+@pytest.fixture(autouse=True)
+def _quiet_profile_warnings():
+    """Most traces here are too bare to give none."""
+    warnings.simplefilter("ignore", ProfileWarning)
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with running("profiles", tmp_path_factory.mktemp("server")) as server:
+    with running("profiles", tmp_path_factory.mktemp("server"), "--retention=30d") as server:
         yield server
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 
 from tests.profiles.traces import event, gpu_xplane, kineto, step
 from tests.servers import cli
+from tests.users import as_stranger
 
 
 def test_summary_of_a_file_needs_no_server_and_leaves_nothing(write, tmp_path_factory):
@@ -129,6 +131,9 @@ def test_view_serves_xprof_on_loopback_until_stopped(server, write, tmp_path, da
             assert b"<html" in gzip.decompress(opener.open(url).read())
             with opener.open(f"{url}data?run=trace&tag=kernel_stats&host=0_my_host") as reply:
                 assert b"gemm" in gzip.decompress(reply.read())
+            if os.geteuid() == 0:
+                with as_stranger(), pytest.raises(urllib.error.HTTPError, match="403"):
+                    opener.open(url)
             [xprof] = psutil.Process(view.pid).children()
             assert {each.laddr.ip for each in xprof.net_connections()} == {"127.0.0.1"}
             assert xprof.environ()["NO_GCE_CHECK"] == "true"

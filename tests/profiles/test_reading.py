@@ -138,7 +138,7 @@ def test_cut_at_any_byte_gives_the_complete_events_and_a_warning(write):
         if complete := sum(end <= size for end in ends):
             events = read(write(text[:size]))
             assert events.labels.names == names[:complete], text[:size]
-            assert "is cut off" in events.labels.warnings[0]
+            assert "is cut off" in events.labels.losses[0]
             assert events.labels.devices[0].name == "A100"
         else:
             with pytest.raises(errors.InvalidArgument, match="is cut off"):

@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -21,6 +23,32 @@ def cached(server):
     return list(server.data_dir.glob("principals/*/*/*"))
 
 
+def deletions(server):
+    logged = [line for line in server.logs() if line["event"] == "trace deleted"]
+    return {line["trace_id"]: line["cause"] for line in logged}
+
+
+def test_traces_are_private_and_kept_until_someone_deletes_them(tmp_path, write):
+    (tmp_path / "profiles-data").mkdir(mode=0o755)
+    umask = os.umask(0)
+    try:
+        with running("profiles", tmp_path) as server, ProfilesClient(server.address) as client:
+            trace = client.upload(write(kineto()))
+    finally:
+        os.umask(umask)
+    assert [each.name for each in server.data_dir.iterdir() if each.stat().st_mode & 0o77] == []
+
+    [manifest] = server.data_dir.glob("storage/traces/*/*/manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"upload_time_ns": 1}))
+    for file in manifest.parent.iterdir():
+        os.utime(file, (1, 1))
+    with running("profiles", tmp_path) as server, ProfilesClient(server.address) as client:
+        assert (client.list(), deletions(server)) == ([trace], {})
+        assert "never" in cli("profile", "list", "--address", server.address).stdout
+        client.delete(trace)
+        assert deletions(server) == {trace.trace_id: "requested"}
+
+
 def test_acknowledged_trace_survives_kill_and_leftovers_go(tmp_path, write):
     with running("profiles", tmp_path) as server, ProfilesClient(server.address) as client:
         trace = client.upload(write(kineto()))
@@ -35,6 +63,7 @@ def test_acknowledged_trace_survives_kill_and_leftovers_go(tmp_path, write):
         assert client.list() == [trace]
         assert client.summary(trace).kernel_count == 3
         assert stored(server) == [blob]
+        assert deletions(server) == {orphan.name: "unfinished"}
         assert not list((server.data_dir / "scratch").iterdir())
 
 
@@ -80,8 +109,9 @@ def test_trace_expires_with_all_that_was_made_from_it(tmp_path, write):
         running("profiles", tmp_path, "--retention=0.2s") as server,
         ProfilesClient(server.address) as client,
     ):
-        client.upload(write(gpu_xplane([("while running", 1)])))
+        later = client.upload(write(gpu_xplane([("while running", 1)])))
         wait_until(lambda: not (stored(server) or cached(server)))
+        assert deletions(server) == dict.fromkeys((trace.trace_id, later.trace_id), "expired")
         assert client.list() == []
         with pytest.raises(errors.NotFound, match="or it has expired"):
             client.get(trace)

@@ -187,6 +187,19 @@ def tpu_ops_xplane(ops):
     return message((1, message((2, "/device:TPU:0"), line, *names)))
 
 
+def hlo_ops_xplane(count):
+    """An XSpace with so many ops of one program and category, as XProf's HLO tools count them."""
+    events, sites = [], []
+    for key in range(1, count + 1):
+        events.append((4, message((1, key), (2, key * 10**7), (3, 10**6 + key))))
+        stats = (((1, 1), (3, 7)), ((1, 2), (3, key)), ((1, 3), (5, "loop fusion")))
+        site = message((1, key), (2, f"fusion.{key}"), *((5, message(*stat)) for stat in stats))
+        sites.append((4, message((1, key), (2, site))))
+    line = (3, message((1, 1), (2, "XLA Ops"), *events))
+    names = _names(5, enumerate(("program_id", "symbol_id", "hlo_category"), 1))
+    return message((1, message((2, "/device:TPU:0"), line, *sites, *names)))
+
+
 def hlo_plane(module_name):
     """A plane to append to an XSpace, with one HLO module that has nothing but its name."""
     program = message((1, message((1, module_name))))

@@ -6,6 +6,7 @@ import math
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -122,12 +123,15 @@ def list_traces(
             trace.trace_id,
             pb.Trace.Format.Name(trace.format).removeprefix("FORMAT_").lower(),
             f"{trace.create_time.ToDatetime():%Y-%m-%d %H:%M}",
+            f"{trace.expire_time.ToDatetime():%Y-%m-%d %H:%M}"
+            if trace.HasField("expire_time")
+            else "never",
             format_size(sum(file.size_bytes for file in trace.files)),
             trace.files[0].name + (f" and {more} more" if (more := len(trace.files) - 1) else ""),
         )
         for trace in traces
     ]
-    print_table(["ID", "FORMAT", "UPLOADED (UTC)", ">SIZE", "~FILES"], rows)
+    print_table(["ID", "FORMAT", "UPLOADED (UTC)", "EXPIRES", ">SIZE", "~FILES"], rows)
 
 
 @app.command()
@@ -213,6 +217,7 @@ def report(
         )
     _write(output, page.html.encode())
     print(output)
+    warn(page.warnings)
 
 
 @app.command()
@@ -223,7 +228,12 @@ def diff(
     credentials: CredentialFlags,
     fail_above: Annotated[
         float | None,
-        flag("--fail-above", "Exit with 3 if steps or kernels slowed by over this percent.", min=0),
+        flag(
+            "--fail-above",
+            "Exit with 3 if steps or kernels slowed by over this percent, or with 1 if a trace is "
+            "too incomplete to tell.",
+            min=0,
+        ),
     ] = None,
     top: Top = 10,
     address: Server = None,
@@ -239,6 +249,7 @@ def diff(
         result = client.diff(old, new, timeout=timeout)
     if as_json:
         print(json.dumps(result, default=_as_json, indent=2))
+        warn(result.warnings)
     else:
         print_diff(result, top)
     if fail_above is not None and (regressions := result.regressions(fail_above)):
@@ -274,11 +285,14 @@ def view(
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with _open_trace(trace, address, credentials, timeout) as (client, trace_id):
             stored = client.get(trace_id, timeout=timeout)
-            hosts = (
-                (file.name, client.convert(stored, "xspace", file_index=n, timeout=timeout).data)
-                for n, file in enumerate(stored.files)
-            )
-            url, server = stack.enter_context(serving(hosts, port))
+
+            def hosts() -> Iterator[tuple[str, bytes]]:
+                for index, file in enumerate(stored.files):
+                    xspace = client.convert(stored, "xspace", file_index=index, timeout=timeout)
+                    warn(xspace.warnings)
+                    yield file.name, xspace.data
+
+            url, server = stack.enter_context(serving(hosts(), port))
         if stored.format == stored.FORMAT_KINETO:
             warn([_VIEW_CAVEAT])
         print(f"XProf is at {url} until Ctrl-C.", flush=True)
@@ -303,8 +317,9 @@ def delete(
 
 
 def _connect(address: str | None, credentials: CredentialFlags) -> "ProfilesClient":
-    from tensoryard.client.profiles import ProfilesClient
+    from tensoryard.client.profiles import ProfilesClient, ProfileWarning
 
+    warnings.simplefilter("ignore", ProfileWarning)  # Each command prints them its own way.
     return ProfilesClient(address, **credentials.as_keywords())
 
 

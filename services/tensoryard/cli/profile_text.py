@@ -34,14 +34,18 @@ def print_summary(summary: "pb.Summary") -> None:
                 (*map(_time, (r.lag_us, b.compute_us, b.communication_us, b.idle_us)), r.name)
                 for r, b in ((rank, rank.breakdown) for rank in ranks)
             ],
+            len(summary.ranks) - len(ranks),
+            "`profile convert --tool ranks` has all",
         )
     _table(
         [">TIME", ">CALLS", "LAUNCHED BY", "~KERNEL"],
         [(_time(k.time_us), f"{k.count:,}", _launcher(k), k.name) for k in summary.top_kernels],
+        summary.omitted_kernels,
     )
     _table(
         [">SELF TIME", ">CALLS", "~OP"],
         [(_time(op.time_us), f"{op.count:,}", op.name) for op in summary.top_ops],
+        summary.omitted_ops,
     )
     warn(summary.warnings)
 
@@ -49,12 +53,15 @@ def print_summary(summary: "pb.Summary") -> None:
 def print_diff(diff: "Diff", top: int) -> None:
     columns = [">CHANGE", ">%", ">BEFORE", ">AFTER"]
     scope = "PER STEP" if diff.per_step else "IN ALL"
+    if diff.losses:
+        print("These traces are incomplete, so the figures cover only a part.\n")
     print_table([*columns, scope], map(_change, (*diff.totals, *diff.parts)))
     for title, changes in (("KERNEL", diff.kernels), ("OP", diff.ops)):
-        slower = [change for change in changes[:top] if change.delta_us > 0]
-        faster = [change for change in changes[::-1][: (top + 1) // 2] if change.delta_us < 0]
-        _table([*columns, f"~SLOWER {title}"], list(map(_change, slower)))
-        _table([*columns, f"~FASTER {title}"], list(map(_change, faster)))
+        slower = [change for change in changes if change.delta_us > 0]
+        faster = [change for change in changes[::-1] if change.delta_us < 0]
+        for word, rows, shown in (("SLOWER", slower, top), ("FASTER", faster, (top + 1) // 2)):
+            heading = [*columns, f"~{word} {title}"]
+            _table(heading, list(map(_change, rows[:shown])), len(rows[shown:]))
     warn(diff.warnings)
 
 
@@ -95,10 +102,14 @@ def _change(change: "Change") -> tuple[str, ...]:
     return delta, percent, _time(change.before_us), _time(change.after_us), change.name
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def _table(
+    columns: Sequence[str], rows: Sequence[Sequence[str]], omitted: int, remedy: str = "see --top"
+) -> None:
     if rows:
         print()
         print_table(columns, rows)
+    if omitted:
+        print(f"... and {omitted:,} more: {remedy}.")
 
 
 def _paragraph(text: str, bullet: str = "") -> None:

@@ -2,10 +2,12 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
+from tensoryard.errors import InvalidArgument, Reason
 
 _PARTS = ("compute", "communication", "copy", "idle")
 
@@ -45,6 +47,8 @@ class Diff:
             the op time where there is neither.
         parts: Compute, communication, copy and idle time.
         kernels: Each kernel that changed, the most slowed first. Likewise `ops`, by self time.
+        losses: What either trace lacks, so that the totals cannot show that nothing got slower.
+            They are among the `warnings` too.
     """
 
     per_step: bool
@@ -53,6 +57,7 @@ class Diff:
     kernels: tuple[Change, ...]
     ops: tuple[Change, ...]
     warnings: tuple[str, ...]
+    losses: tuple[str, ...] = ()
 
     @classmethod
     def between(cls, before: Side, after: Side) -> Self:
@@ -78,32 +83,64 @@ class Diff:
         if any(summary.kernel_count for summary in summaries):
             totals.append(change("kernel time", *(s.kernel_time_us for s in summaries)))
         if not totals:
-            times = (sum(row["self_time_us"] for row in side.ops) for side in (before, after))
-            totals.append(change("op time", *times))
+            totals.append(change("op time", *(summary.op_time_us for summary in summaries)))
         parts = (
             change(part, *(getattr(s.breakdown, f"{part}_us") * len(s.ranks) for s in summaries))
             for part in _PARTS
         )
+        unlike = _unlike(*summaries)
+        if not all(total.after_us for total in totals) and not unlike:
+            unlike = ("The second trace measures no time.",)
         return cls(
             per_step,
             tuple(totals),
             tuple(parts),
             ranked("kernels", "time_us"),
             ranked("ops", "self_time_us"),
-            _caveats(*summaries),
+            (*_labelled(*(s.warnings for s in summaries)), *unlike, *_devices(*summaries)),
+            (*_labelled(*(s.losses for s in summaries)), *unlike),
         )
 
     def regressions(self, percent: float) -> list[Change]:
-        """The totals that grew by more than `percent`."""
-        return [total for total in self.totals if round(total.percent, 9) > percent]
+        """The totals that grew by more than `percent`.
+
+        Raises:
+            InvalidArgument: None did, but there are `losses`, so that proves nothing.
+        """
+        if math.isnan(percent):
+            raise InvalidArgument(Reason.BAD_REQUEST, "percent is NaN, which nothing exceeds.")
+        grown = [total for total in self.totals if round(total.percent, 9) > percent]
+        if self.losses and not grown:
+            raise InvalidArgument(
+                Reason.BAD_TRACE,
+                f"These traces are incomplete, so they cannot pass. {self.losses[0]} "
+                "Compare two whole recordings that were made alike.",
+            )
+        return grown
 
 
-def _caveats(before: pb.Summary, after: pb.Summary) -> tuple[str, ...]:
-    caveats = [f"Before: {text}" for text in before.warnings]
-    caveats += [f"After: {text}" for text in after.warnings]
+def _labelled(before: Iterable[str], after: Iterable[str]) -> list[str]:
+    return [f"Before: {text}" for text in before] + [f"After: {text}" for text in after]
+
+
+def _unlike(before: pb.Summary, after: pb.Summary) -> tuple[str, ...]:
+    """What one trace records and the other does not, though each is whole by itself."""
+    found = []
     if bool(before.step_times_us) != bool(after.step_times_us):
-        caveats.append("Only one trace marks steps, so these times are of the whole recordings.")
-    if set(before.devices) != set(after.devices):
-        old, new = (", ".join(summary.devices) or "none named" for summary in (before, after))
-        caveats.append(f"The devices differ: {old} before, and {new} after.")
-    return tuple(caveats)
+        found.append("Only one trace marks steps, so these times are of the whole recordings.")
+    if before.kernel_count and not after.kernel_count:
+        found.append("Only the first trace records kernels.")
+    # The slowest rank counts, and one that crashed leaves no file.
+    if len(after.ranks) < min(len(before.ranks), after.world_size):
+        found.append(
+            f"The second trace has {len(after.ranks):,} of its job's {after.world_size:,} ranks, "
+            f"and the first has {len(before.ranks):,}."
+        )
+    return tuple(found)
+
+
+def _devices(before: pb.Summary, after: pb.Summary) -> list[str]:
+    if set(before.devices) == set(after.devices):
+        return []
+    old, new = (", ".join(summary.devices) or "none named" for summary in (before, after))
+    return [f"The devices differ: {old} before, and {new} after."]

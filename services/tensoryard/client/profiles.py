@@ -3,6 +3,8 @@
 import builtins
 import json
 import os
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -17,6 +19,10 @@ from tensoryard.rpc.channel import Credentials
 _SERVICE = pb.DESCRIPTOR.services_by_name["ProfileConverter"]
 
 _MAX_ROWS = 1000
+
+
+class ProfileWarning(UserWarning):
+    """One of an answer's `warnings`: it is partial, shortened or otherwise could mislead."""
 
 
 class ConvertOptions(TypedDict, total=False):
@@ -51,7 +57,7 @@ class ProfilesClient:
 
     With no address it uses `TENSORYARD_PROFILES`, or else starts a private converter whose traces
     go when the client closes. Each `trace` is what `upload` returned, or its id. Each `timeout`
-    is in seconds.
+    is in seconds. Each of an answer's `warnings` is also issued as a `ProfileWarning`.
     """
 
     def __init__(self, address: str | None = None, **credentials: Unpack[Credentials]) -> None:
@@ -71,8 +77,9 @@ class ProfilesClient:
         """The verdict, the steps, and the `top` longest kernels and ops (at most 1000)."""
         if top < 1:
             raise InvalidArgument(Reason.BAD_REQUEST, f"top is {top}. Ask for 1 row or more.")
-        request = pb.SummarizeTraceRequest(trace_id=_id(trace), top=min(top, _UINT32_MAX))
-        return self._channel.call(request, pb.SummarizeTraceResponse, timeout).summary
+        summary = self._summary(trace, top, timeout)
+        _warn(summary.warnings)
+        return summary
 
     def tools(self, trace: pb.Trace | str, *, timeout: float | None = None) -> pb.ListToolsResponse:
         """The `tools` that have data for this trace, and its HLO `modules`."""
@@ -88,11 +95,9 @@ class ProfilesClient:
         **options: Unpack[ConvertOptions],
     ) -> ToolData:
         """One tool's data, in XProf's own format unless `encoding` is "rows" or "csv"."""
-        request = pb.ConvertRequest(trace_id=_id(trace), tool=tool, options=_options(options))
-        replies = self._channel.download(request, pb.ConvertResponse, timeout)
-        first = next(replies)
-        data = b"".join([first.data, *(reply.data for reply in replies)])
-        return ToolData(data, first.content_type, tuple(first.warnings))
+        result = self._convert(trace, tool, options, timeout)
+        _warn(result.warnings)
+        return result
 
     def report(
         self,
@@ -104,20 +109,16 @@ class ProfilesClient:
         timeout: float | None = None,
     ) -> Report:
         """An HTML page that works offline and shows in Jupyter. Options narrow its timeline."""
-        timeline = self.convert(
-            trace,
-            "timeline",
-            file_index=file_index,
-            start_ms=start_ms,
-            end_ms=end_ms,
-            timeout=timeout,
-        )
-        return Report.of(
+        part = ConvertOptions(file_index=file_index, start_ms=start_ms, end_ms=end_ms)
+        timeline = self._convert(trace, "timeline", part, timeout)
+        report = Report.of(
             self.get(trace, timeout=timeout),
-            self.summary(trace, _MAX_ROWS, timeout=timeout),
+            self._summary(trace, _MAX_ROWS, timeout),
             timeline.json(),
             timeline.warnings,
         )
+        _warn(report.warnings)
+        return report
 
     def diff(
         self, before: pb.Trace | str, after: pb.Trace | str, *, timeout: float | None = None
@@ -125,11 +126,14 @@ class ProfilesClient:
         """What got slower from one trace to another."""
 
         def side(trace: pb.Trace | str) -> Side:
-            summary = self.summary(trace, timeout=timeout)
-            tables = (self.convert(trace, name, timeout=timeout) for name in ("kernels", "ops"))
-            return Side(summary, *(table.json() for table in tables))
+            summary = self._summary(trace, 1, timeout)
+            kernels, ops = (self._convert(trace, name, {}, timeout) for name in ("kernels", "ops"))
+            summary.warnings[:] = kernels.warnings  # Less those about cuts that a diff never sees.
+            return Side(summary, kernels.json(), ops.json())
 
-        return Diff.between(side(before), side(after))
+        diff = Diff.between(side(before), side(after))
+        _warn(diff.warnings)
+        return diff
 
     def list(self, *, timeout: float | None = None) -> builtins.list[pb.Trace]:
         """Your traces, newest first."""
@@ -160,8 +164,26 @@ class ProfilesClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _summary(self, trace: pb.Trace | str, top: int, timeout: float | None) -> pb.Summary:
+        request = pb.SummarizeTraceRequest(trace_id=_id(trace), top=min(top, _UINT32_MAX))
+        return self._channel.call(request, pb.SummarizeTraceResponse, timeout).summary
+
+    def _convert(
+        self, trace: pb.Trace | str, tool: str, options: ConvertOptions, timeout: float | None
+    ) -> ToolData:
+        request = pb.ConvertRequest(trace_id=_id(trace), tool=tool, options=_options(options))
+        replies = self._channel.download(request, pb.ConvertResponse, timeout)
+        first = next(replies)
+        data = b"".join([first.data, *(reply.data for reply in replies)])
+        return ToolData(data, first.content_type, tuple(first.warnings))
+
 
 _UINT32_MAX = 2**32 - 1
+
+
+def _warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        warnings.warn(text, ProfileWarning, stacklevel=3)
 
 
 def _id(trace: pb.Trace | str) -> str:

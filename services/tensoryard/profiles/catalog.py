@@ -6,6 +6,7 @@ only files that nothing names, which `sweep` collects.
 """
 
 import contextlib
+import logging
 import re
 import threading
 import time
@@ -30,6 +31,8 @@ from tensoryard.rpc.call import Call
 from tensoryard.sizes import format_size
 from tensoryard.store.blobs import Blob, Blobs
 from tensoryard.tracefiles import Format
+
+_log = logging.getLogger(__name__)
 
 _FORMAT = {"service": "profiles", "format_version": 1}
 _TRACE_ID = re.compile(r"[0-9a-f]{32}")
@@ -180,7 +183,7 @@ class Catalog:
             elif request_id:
                 record = _Deletion(trace_id, manifest.upload_time_ns)
                 self._blobs.write(key, msgspec.json.encode(record))
-            self._remove(owner, trace_id)
+            self._remove(owner, trace_id, "requested")
 
     def recount(self) -> None:
         """Takes in what other replicas have added and deleted."""
@@ -209,7 +212,7 @@ class Catalog:
             if (retention is not None and age > retention) if is_whole else age > patience:
                 with self.holding(owner, trace_id):
                     if not self.find(owner, trace_id):
-                        self._remove(owner, trace_id)
+                        self._remove(owner, trace_id, "expired" if is_whole else "unfinished")
                         del traces[owner, trace_id]
         for record in self._blobs.under("deletions"):
             if _DELETION_KEY.fullmatch(record.key) and now - record.modified > _DAY_SECONDS:
@@ -263,8 +266,15 @@ class Catalog:
         self._blobs.write(key, msgspec.json.encode(manifest))
         return manifest
 
-    def _remove(self, owner: str, trace_id: str) -> None:
-        blobs = self._blobs.under(_folder(owner, trace_id))
+    def _remove(self, owner: str, trace_id: str, cause: str) -> None:
+        if not (blobs := self._blobs.under(_folder(owner, trace_id))):
+            return
+        # First, so that a crash leaves no deletion unrecorded.
+        _log.log(
+            logging.INFO if cause == "requested" else logging.WARNING,
+            "trace deleted",
+            extra={"trace_id": trace_id, "owner": owner, "bytes": _size(blobs), "cause": cause},
+        )
         for blob in sorted(blobs, key=lambda blob: not blob.key.endswith(_MANIFEST)):
             self._blobs.delete(blob.key)
         with self._changed:

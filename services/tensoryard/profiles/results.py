@@ -20,7 +20,7 @@ from tensoryard.store.cache import DiskCache
 from tensoryard.store.directory import DataDirectory
 
 # Raise this when a change to the readers alters what they give for the same trace.
-_READERS_REVISION = 2
+_READERS_REVISION = 3
 _ENGINE = (_READERS_REVISION, *map(importlib.metadata.version, ("tensoryard", "xprof")))
 
 

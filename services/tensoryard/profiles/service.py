@@ -135,11 +135,7 @@ class _Servicer:
         self, request: pb.SummarizeTraceRequest, call: Call
     ) -> pb.SummarizeTraceResponse:
         summary = self._converter.summary(request.trace_id, call)
-        top = min(request.top or 10, limits.MAX_RANKING_ROWS)
-        del summary.top_kernels[top:], summary.top_ops[top:], summary.top_launchers[top:]
-        del summary.steps[limits.MAX_SUMMARY_STEPS :]
-        for kernel in summary.top_kernels:
-            del kernel.launched_by[top:]
+        _shorten(summary, request.top or 10)
         return pb.SummarizeTraceResponse(summary=summary)
 
     def _trace(self, manifest: Manifest) -> pb.Trace:
@@ -150,6 +146,32 @@ class _Servicer:
         for file in manifest.files:
             trace.files.add(name=file.name, size_bytes=file.size_bytes, digest=file.digest)
         return trace
+
+
+def _shorten(summary: pb.Summary, asked: int) -> None:
+    """Cuts a summary to the size of a reply, and notes each cut in it."""
+    top = min(asked, limits.MAX_RANKING_ROWS)
+
+    def cut(rows: Any, keep: int = top) -> int:
+        omitted = max(len(rows) - keep, 0)
+        del rows[keep:]
+        return omitted
+
+    summary.omitted_kernels, summary.omitted_ops, summary.omitted_launchers = omitted = [
+        cut(rows) for rows in (summary.top_kernels, summary.top_ops, summary.top_launchers)
+    ]
+    for kernel in summary.top_kernels:
+        kernel.omitted_launchers = cut(kernel.launched_by)
+    if asked > top and any(omitted):
+        summary.warnings.append(
+            f"A ranking holds at most {top:,} rows. The tools `kernels`, `ops` and `launches` "
+            "have all."
+        )
+    if cut(summary.steps, limits.MAX_SUMMARY_STEPS):
+        summary.warnings.append(
+            f"`steps` holds the first {len(summary.steps):,} of {len(summary.step_times_us):,} "
+            "steps. The other figures cover all, and so does the tool `steps`."
+        )
 
 
 def _options(message: pb.ConvertOptions) -> Options:

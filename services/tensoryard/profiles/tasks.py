@@ -101,8 +101,14 @@ class _Profile:
             yield name if rank is None else f"rank {rank}", events, self.shifts[index]
 
     def warnings(self) -> tuple[str, ...]:
-        """What was amiss in reading the files."""
-        return tuple(each for labels in self.labels(self.job.chosen) for each in labels.warnings)
+        """What the files lack, and what was amiss in reading them."""
+        if self.is_pytorch:
+            notes = [labels.losses + labels.warnings for labels in self.labels(self.job.chosen)]
+        else:
+            from tensoryard.profiles.readers import xplane
+
+            notes = [xplane.read_notes(path) for path in self.xspaces()]
+        return tuple(dict.fromkeys(note for each in notes for note in each))
 
     def xspace(self, index: int) -> Path:
         path = self._folder / xspace_file(index)
@@ -145,7 +151,10 @@ class _Profile:
 
         def tool(name: str) -> Any:
             data = xprof_tools.convert(self.xspaces(), name)[1]
-            summarizer.warnings += xprof_tools.omissions(name, data)
+            omitted = xprof_tools.omissions(name, data)
+            # With neither steps nor kernels, the ops are all that is measured.
+            measured = summary.steps or summary.kernel_count
+            (summarizer.warnings if measured else summarizer.losses).extend(omitted)
             return xprof_tools.decode(data)
 
         return summarizer.conclude(xprof_figures.fill_in(summary, tool))
@@ -225,8 +234,7 @@ def _convert(profile: _Profile) -> Output:
         content_type, data = tables.of_summary(summary, tool).encode(options.encoding)
         return Header(content_type, tuple(summary.warnings)), [data]
     if tool == "xspace":
-        warnings = profile.warnings() if profile.is_pytorch else ()
-        return Header(warnings=warnings), chunks.read(profile.xspaces()[0].open("rb"))
+        return Header(warnings=profile.warnings()), chunks.read(profile.xspaces()[0].open("rb"))
 
     from tensoryard.profiles.outputs import perfetto, timeline
     from tensoryard.profiles.outputs.window import Window
@@ -245,12 +253,11 @@ def _convert_by_xprof(profile: _Profile) -> Output:
 
     tool, options = profile.job.tool, profile.job.options
     content_type, data = xprof_tools.convert(profile.xspaces(), tool, options)
-    warnings = xprof_tools.omissions(tool, data, options)
+    warnings = [*profile.warnings(), *xprof_tools.omissions(tool, data, options)]
     if xprof_tools.is_empty(tool, data):
         warnings.append(f"This trace has no data for {tool}.")
-    if profile.is_pytorch:
-        warnings += profile.warnings()
-        warnings += [_TENSOR_CORE_CAVEAT] if tool == "kernel_stats" else []
+    if profile.is_pytorch and tool == "kernel_stats":
+        warnings.append(_TENSOR_CORE_CAVEAT)
     if profile.is_pytorch and tool in ("kernel_stats", "framework_op_stats"):
         from tensoryard.profiles.outputs import xspace
 

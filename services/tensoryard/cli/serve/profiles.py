@@ -26,7 +26,7 @@ def profiles(
     quota: Quota = "64GiB",
     retention: Annotated[
         str, flag("--retention", "Delete a trace this long after its last upload: 12h, 30d or off.")
-    ] = "30d",
+    ] = "off",
     disk_cache: Annotated[
         str, flag("--disk-cache", "The most that cached results may take in --data-dir.")
     ] = "32GiB",

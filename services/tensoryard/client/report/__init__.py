@@ -24,7 +24,10 @@ _SCRIPTS = ("shared.js", "tables.js", "timeline.js", "page.js")
 
 @dataclass(frozen=True)
 class Report:
+    """A page, and the `warnings` that it shows."""
+
     html: str = field(repr=False)
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -47,7 +50,7 @@ class Report:
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
-        return cls(html)
+        return cls(html, tuple(dict.fromkeys((*summary.warnings, *warnings))))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(self.html, encoding="utf-8")

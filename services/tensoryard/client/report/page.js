@@ -9,7 +9,6 @@ const PARTS = [
   ["host", summary.hostOnly ? "Outside ops" : "Idle: other host work", (b) => b.hostWaitUs],
   ["idle", "Idle: other", (b) => Math.max(b.idleUs - b.inputWaitUs - b.launchWaitUs - b.hostWaitUs, 0)],
 ];
-const sum = (values) => values.reduce((total, value) => total + value, 0);
 const visibleParts = (breakdown) => PARTS.filter(([, , time]) => time(breakdown) > breakdown.durationUs / 2000);
 
 function coloured(element, part) {
@@ -84,7 +83,7 @@ function drawSteps() {
   }
 }
 
-function ranking(title, rows, name, time, total, ...more) {
+function ranking(title, rows, omitted, name, time, total, ...more) {
   const columns = [
     [name, (row) => row.name],
     ...more,
@@ -93,12 +92,13 @@ function ranking(title, rows, name, time, total, ...more) {
     [time, (row) => row.timeUs, formatTime],
     ["Share", (row) => row.timeUs / (total || 1), formatShare],
   ];
-  return { title, rows, columns, sortBy: columns.length - 2 };
+  return { title, rows, omitted, columns, sortBy: columns.length - 2 };
 }
 
 function tables() {
   const { topKernels, topLaunchers, topOps, kernelTimeUs, ranks } = summary;
-  const launcher = ({ launchedBy: [main, ...rest] }) => (main?.name ?? "") + (rest.length ? ` and ${rest.length} more` : "");
+  const launcher = ({ launchedBy: [main, ...rest], omittedLaunchers }) =>
+    (main?.name ?? "") + (rest.length ? ` and ${rest.length + omittedLaunchers} more` : "");
   const part = (title, field) => [title, (rank) => rank.breakdown[field], formatTime];
   const rankColumns = [
     ["Rank", (rank) => rank.name + (rank.straggler ? " (straggler)" : "")],
@@ -106,10 +106,10 @@ function tables() {
     ["Others waited", (rank) => rank.lagUs, formatTime],
   ];
   return [
-    ranking("Kernels", topKernels, "Kernel", "Time", kernelTimeUs, ["Launched by", launcher]),
-    ranking("Kernels by op", topLaunchers, "Op", "Kernel time", kernelTimeUs),
-    ranking("Ops", topOps, "Op", "Self time", sum(topOps.map((op) => op.timeUs))),
-    { title: "Ranks", rows: ranks.length > 1 ? ranks : [], columns: rankColumns, sortBy: 5 },
+    ranking("Kernels", topKernels, summary.omittedKernels, "Kernel", "Time", kernelTimeUs, ["Launched by", launcher]),
+    ranking("Kernels by op", topLaunchers, summary.omittedLaunchers, "Op", "Kernel time", kernelTimeUs),
+    ranking("Ops", topOps, summary.omittedOps, "Op", "Self time", summary.opTimeUs),
+    { title: "Ranks", rows: ranks.length > 1 ? ranks : [], omitted: 0, columns: rankColumns, sortBy: 5 },
   ].filter((table) => table.rows.length);
 }
 

@@ -41,7 +41,7 @@ function drawTables(tables) {
     find("tbody").replaceChildren(
       ...rows.map((row) => make("tr", "", ...table.columns.map((column) => cell(column, row)))),
     );
-    const limit = table.rows.length === 1000 ? ", the longest. `tensoryard profile convert` has all" : "";
+    const limit = table.omitted ? `, the longest. \`tensoryard profile convert\` has ${formatCount(table.omitted)} more` : "";
     find("#tables .note").textContent = `${formatCount(rows.length)} of ${formatCount(table.rows.length)} rows${limit}.`;
   }
 

@@ -96,9 +96,11 @@ class Labels(msgspec.Struct):
     allocators: list[Allocator]
     devices: list[Device] = []
     rank: int | None = None
+    world_size: int = 0
     clock_ns: int = 0  # what the recording machine's clock read at time 0
     end_ns: int = 0
     out_of_memory: bool = False
+    losses: list[str] = []  # what the file lacks of the run that it records
     warnings: list[str] = []
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
-from tensoryard.profiles.analysis import nesting, ranks, verdict
+from tensoryard.profiles.analysis import losses, nesting, ranks, verdict
 from tensoryard.profiles.analysis.breakdown import DURATION, Activity, as_message
 from tensoryard.profiles.analysis.events import Events, Kind
 from tensoryard.profiles.analysis.ranks import RankTimes, StepKey
@@ -26,11 +26,14 @@ class Summarizer:
         self._summary = pb.Summary(host_only=True)
         self._devices: dict[str, None] = {}
         self._lacks_kernels = False
+        self.losses: list[str] = []
         self.warnings: list[str] = []
 
     def add(self, file_name: str, events: Events) -> None:
         labels = events.labels
+        self.losses += labels.losses
         self.warnings += labels.warnings
+        self._summary.world_size = max(self._summary.world_size, labels.world_size)
         kernels = np.flatnonzero(events.kind == Kind.KERNEL)
         self._launches.add_events(
             labels.names, events.name[kernels], events.op[kernels], events.duration[kernels]
@@ -51,9 +54,9 @@ class Summarizer:
         total, peak = parts.sum(axis=0), _peak_memory(events)
         self._ranks.append(RankTimes(name, labels.rank, span, total, steps, peak))
 
-        if activity.host_only and _launches_work(events):
+        if activity.host_only and losses.launches_work(events):
             self._lacks_kernels = True
-            self.warnings.append(
+            self.losses.append(
                 "The host launched kernels, but the trace records none, so the breakdown is of "
                 "the host. Record with ProfilerActivity.CUDA, and without counters."
             )
@@ -90,6 +93,11 @@ class Summarizer:
             )
             self._ranks = joined
         summary.ranks.extend(ranks.compare(self._ranks))
+        if 1 < len(self._ranks) < summary.world_size:
+            self.warnings.append(
+                f"The trace has {len(self._ranks):,} of the job's {summary.world_size:,} ranks, "
+                "so a straggler may be among the rest."
+            )
         summary.breakdown.CopyFrom(as_message(np.mean([r.total for r in self._ranks], axis=0)))
         slowest: dict[StepKey, int] = {}
         for index, rank in enumerate(self._ranks):
@@ -113,14 +121,22 @@ class Summarizer:
             summary.verdict = "No verdict: the trace lacks the kernels that the host launched."
         else:
             verdict.conclude(summary, parts)
+        if self.losses:
+            summary.verdict = verdict.of_a_part(summary.verdict)
+        summary.op_time_us = round(sum(op.time_us for op in summary.top_ops), 6)
         if not summary.top_ops:
             hint = " ProfilerActivity.CPU records them." if self._is_pytorch else ""
             self.warnings.append(f"The trace has no ops.{hint}")
-        warnings = list(dict.fromkeys(self.warnings))
-        if (more := len(warnings) - _MAX_WARNINGS) > 0:
-            warnings[_MAX_WARNINGS:] = [f"There are {more:,} more warnings."]
-        summary.warnings.extend(warnings)
+        summary.losses.extend(_shortened(self.losses))
+        summary.warnings.extend(_shortened(self.losses + self.warnings))
         return summary
+
+
+def _shortened(notes: list[str]) -> list[str]:
+    notes = list(dict.fromkeys(notes))
+    if (more := len(notes) - _MAX_WARNINGS) > 0:
+        notes[_MAX_WARNINGS:] = [f"There are {more:,} more warnings."]
+    return notes
 
 
 def step_number(name: str) -> int:
@@ -137,11 +153,6 @@ def _step_marks(events: Events) -> dict[StepKey, int]:
         seen[number] += 1
         marks[number, seen[number]] = row
     return marks
-
-
-def _launches_work(events: Events) -> bool:
-    calls = np.unique(events.name[events.kind == Kind.RUNTIME]).tolist()
-    return any("Launch" in events.labels.names[call] for call in calls)
 
 
 def _outlasts(events: Events, kernels: NDArray[np.intp], start: int, end: int) -> bool:

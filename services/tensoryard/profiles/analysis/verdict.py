@@ -51,12 +51,12 @@ _OUTSIDE_OPS = (
 def bottleneck(parts: pb.Breakdown) -> pb.Bottleneck.ValueType:
     if not parts.duration_us:
         return pb.BOTTLENECK_UNSPECIFIED
-    losses = _losses(parts)
-    # Short and long waits for the host are one loss, which goes by the name of the larger.
-    lesser, greater = sorted((pb.BOTTLENECK_LAUNCH, pb.BOTTLENECK_HOST), key=losses.__getitem__)
-    losses[greater] += losses.pop(lesser)
-    worst = max(losses, key=losses.__getitem__)
-    limiting = losses[worst] >= _LIMITING_SHARE or parts.compute_us < parts.duration_us / 2
+    wastes = _wastes(parts)
+    # Short and long waits for the host are one waste, which goes by the name of the larger.
+    lesser, greater = sorted((pb.BOTTLENECK_LAUNCH, pb.BOTTLENECK_HOST), key=wastes.__getitem__)
+    wastes[greater] += wastes.pop(lesser)
+    worst = max(wastes, key=wastes.__getitem__)
+    limiting = wastes[worst] >= _LIMITING_SHARE or parts.compute_us < parts.duration_us / 2
     return worst if limiting else pb.BOTTLENECK_COMPUTE
 
 
@@ -69,16 +69,16 @@ def conclude(summary: pb.Summary, parts: pb.Breakdown) -> None:
     subject = "the program" if summary.host_only else "the device"
     computing = f"{parts.compute_us / parts.duration_us:.0%}"
     causes = _CAUSES | ({pb.BOTTLENECK_HOST: _OUTSIDE_OPS} if summary.host_only else {})
-    losses = _losses(parts)
+    wastes = _wastes(parts)
     if cause == pb.BOTTLENECK_COMPUTE:
         summary.verdict = f"Compute-bound: {subject} computes {computing} of the time."
     else:
         title, doing, advice = causes[cause]
         summary.verdict = (
-            f"{title}: {subject} {doing} {losses.pop(cause):.0%} of the time, and computes "
+            f"{title}: {subject} {doing} {wastes.pop(cause):.0%} of the time, and computes "
             f"{computing}. {advice}"
         )
-    for other, share in sorted(losses.items(), key=lambda loss: -loss[1]):
+    for other, share in sorted(wastes.items(), key=lambda waste: -waste[1]):
         if share >= _NOTABLE_SHARE:
             _, doing, advice = causes[other]
             summary.findings.append(
@@ -89,7 +89,13 @@ def conclude(summary: pb.Summary, parts: pb.Breakdown) -> None:
     )
 
 
-def _losses(parts: pb.Breakdown) -> dict[pb.Bottleneck.ValueType, float]:
+def of_a_part(verdict: str) -> str:
+    """The verdict on a trace that lacks some of its run. The title may be all that is read."""
+    title, reason = verdict.split(": ", 1)
+    return f"{title} (partial trace): {reason} This covers only a part of the run."
+
+
+def _wastes(parts: pb.Breakdown) -> dict[pb.Bottleneck.ValueType, float]:
     explained = parts.input_wait_us + parts.launch_wait_us + parts.host_wait_us
     times = {
         pb.BOTTLENECK_COMMUNICATION: parts.communication_us,

@@ -56,12 +56,16 @@ def encode(
         )
     document = {
         "window": [window.start_ns, window.end_ns],
-        "names": [name[:_MAX_NAME_LENGTH] for name in names],
+        "names": [_shorten(name) for name in names],
         "styles": _STYLES,
         "tracks": tracks,
         "memory": sorted(curves, key=lambda curve: bool(curve["on_host"])),
     }
     return msgspec.json.encode(document), omissions
+
+
+def _shorten(name: str) -> str:
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 3]}..."
 
 
 def _longest(events: Events, chosen: NDArray[np.bool_], budget: int) -> NDArray[np.bool_]:

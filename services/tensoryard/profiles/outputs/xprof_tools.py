@@ -24,6 +24,7 @@ _MAX_MS = 9e9  # xprof counts picoseconds in 64 bits.
 # xprof keeps this many of the longest rows and drops the rest.
 _KERNEL_ROWS = 1000
 _FRAMEWORK_OP_ROWS = 500
+_ROOFLINE_ROWS = 1000
 _MEMORY_SNAPSHOTS = 1000
 _EMPTY_RESULT_BYTES = 64 * KiB  # No larger result is without data.
 
@@ -114,6 +115,12 @@ def omissions(tool: str, data: bytes, options: Options = _NO_OPTIONS) -> list[st
                 f"XProf keeps only the {_FRAMEWORK_OP_ROWS} longest framework ops of the host and "
                 "of the device. The rest are left out."
             ]
+    if tool == "roofline_model":
+        ranks = (row.get("rank", 0) for row in xprof_rows(decode(data)[0]))
+        if max(ranks, default=0) >= _ROOFLINE_ROWS - 1:  # Row 0 is the whole program.
+            return [f"XProf keeps only the {_ROOFLINE_ROWS} longest rows. `hlo_stats` has all ops."]
+    if tool == "op_profile" and any(map(_is_pruned, decode(data).values())):
+        return ["XProf lists only the longest ops of a large group. `hlo_stats` has all."]
     if tool == "memory_profile":
         allocators = decode(data).get("memoryProfilePerAllocator", {}).values()
         if any(len(a.get("sampledTimelineSnapshots", ())) >= _MEMORY_SNAPSHOTS for a in allocators):
@@ -124,6 +131,13 @@ def omissions(tool: str, data: bytes, options: Options = _NO_OPTIONS) -> list[st
             "Narrow the window, or give no resolution."
         ]
     return []
+
+
+def _is_pruned(node: Any) -> bool:
+    if not isinstance(node, dict):
+        return False
+    children = node.get("children", ())
+    return node.get("numChildren", 0) > len(children) or any(map(_is_pruned, children))
 
 
 def is_empty(tool: str, data: bytes) -> bool:

@@ -72,12 +72,18 @@ def _members(path: Path) -> Iterator[Iterator[_Member]]:
             )
     else:
         with tarfile.open(path, "r:", errors="replace") as tar:
-            yield (
-                _Member(
-                    i.name, i.size, partial(tar.extractfile, i) if i.isreg() else None, i.linkname
-                )
-                for i in tar
-            )
+            yield _tar_members(tar)
+
+
+def _tar_members(tar: tarfile.TarFile) -> Iterator[_Member]:
+    for i in tar:
+        yield _Member(
+            i.name, i.size, partial(tar.extractfile, i) if i.isreg() else None, i.linkname
+        )
+    # tarfile takes a header that is missing, cut or damaged for the end, and loses what follows.
+    tar.fileobj.seek(tar.offset)
+    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("it is cut off or damaged between two files")
 
 
 def _check(archive: Source, members: Iterator[_Member]) -> dict[str, _Member]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tensoryard.errors import InvalidArgument
 from tensoryard.profiles import sniff
-from tensoryard.profiles.analysis import nesting
+from tensoryard.profiles.analysis import losses, nesting
 from tensoryard.profiles.analysis.events import (
     MAX_SPAN_NS,
     MEMORY_ROW,
@@ -54,6 +54,8 @@ _HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc|ccl):(?!:)")
 _MTIA_ROLES = {"dma_request": Role.COPY, "event_record": Role.NONE, "event_wait": Role.NONE}
 _TRACK_SUFFIXES = {"python_function": "Python", "gpu_user_annotation": "annotations"}
 _BATCH_EVENTS = 1024  # few enough to stay in the processor's cache
+
+_FULL_BUFFERS = "That happens when the profiler's buffers fill: record fewer steps."
 
 _NULL = Raw(b"null")
 
@@ -102,6 +104,7 @@ class _Envelope(msgspec.Struct, rename="camel"):
     compute_properties: list[Device] | None = None  # the name that PyTorch 1.8 used
     distributed_info: dict[str, Raw] | None = None
     base_time_nanoseconds: Raw = _NULL
+    logged: Raw = field(default=_NULL, name="WARNING")
 
 
 def read(source: Source) -> Events:
@@ -122,9 +125,19 @@ def read(source: Source) -> Events:
     envelope = _envelope(builder.envelope)
     events = builder.finish(envelope or _Envelope())
     if builder.cut_off:
-        events.labels.warnings.append(
+        events.labels.losses.insert(
+            0,
             f"{source.name!r} is cut off. These figures cover the {len(events.kind):,} timed "
-            "events that are complete, and PyTorch writes kernels last."
+            "events that are complete, and PyTorch writes kernels last.",
+        )
+    elif (launches := losses.lost_launches(events))[0]:
+        events.labels.losses.append(
+            f"{source.name!r} lacks the kernels of {launches[0]:,} of its {launches[1]:,} "
+            f"launches. {_FULL_BUFFERS}"
+        )
+    elif envelope and b"Exceeded max GPU buffer" in bytes(envelope.logged):
+        events.labels.losses.append(
+            f"The profiler of {source.name!r} stopped early. {_FULL_BUFFERS}"
         )
     if envelope is None:
         events.labels.warnings.append(f"The devices and rank in {source.name!r} are unreadable.")
@@ -305,7 +318,8 @@ class _Builder:
     def finish(self, envelope: _Envelope) -> Events:
         columns = {name: np.concatenate(self._parts.pop(name)) for name in list(self._parts)}
         devices = envelope.device_properties or envelope.compute_properties or []
-        rank = numbers.decimal((envelope.distributed_info or {}).get("rank", _NULL))
+        place = envelope.distributed_info or {}
+        rank, world_size = (numbers.decimal(place.get(k, _NULL)) for k in ("rank", "world_size"))
         labels = Labels(
             names=[],
             tracks=[],
@@ -313,6 +327,7 @@ class _Builder:
             allocators=[_allocator(*place, devices) for place in self._allocators],
             devices=devices,
             rank=None if rank is None else int(rank),
+            world_size=int(world_size) if world_size and 0 < world_size < 2**32 else 0,
             out_of_memory=self._out_of_memory,
         )
         self._describe_sites(columns, labels)
@@ -390,12 +405,21 @@ def _settle_times(
     columns["track"][no_start] = len(labels.tracks)
     labels.tracks.append(Track("", "", timed=False))
     counted = columns["kind"] != Kind.OTHER
-    for faulty, what, consequence in (
-        (no_duration, "duration", "They count as taking no time."),
-        (no_start, "start", "They count in totals, but not in breakdowns or timelines."),
+    # The totals are of steps and kernels, and of ops where there are neither.
+    totalled = np.isin(columns["kind"], (Kind.STEP, Kind.KERNEL))
+    totalled = totalled if totalled.any() else columns["kind"] == Kind.OP
+    shortfalls = labels.losses if (no_duration & totalled).any() else labels.warnings
+    for faulty, notes, what, consequence in (
+        (no_duration, shortfalls, "duration", "They count as taking no time."),
+        (
+            no_start,
+            labels.warnings,
+            "start",
+            "They count in totals, but not in breakdowns or timelines.",
+        ),
     ):
         if count := int((faulty & counted).sum()):
-            labels.warnings.append(f"No usable {what} in {count:,} of the events. {consequence}")
+            notes.append(f"No usable {what} in {count:,} of the events. {consequence}")
     return memory, zero
 
 

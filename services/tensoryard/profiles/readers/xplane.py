@@ -39,6 +39,7 @@ _STATS = {
     *("index_on_host", "device_ordinal", "profile_start_time"),
 }
 _MEMORY_EVENTS = ("MemoryAllocation", "MemoryDeallocation")
+_DROP = re.compile(rb"drop|truncat|discard", re.IGNORECASE)
 _TF_OP = re.compile(r"[\w./>-]+:[A-Z_]\w*")
 _TPU_COPY = re.compile(r"(copy|infeed|outfeed)(-start|-done)?(\.\d+)?")
 _TPU_TRANSFER = re.compile(r"(send|recv)(-done)?(\.\d+)?")
@@ -50,9 +51,32 @@ def read(path: Path) -> Events:
     builder = _Builder()
     for plane in space.planes:
         builder.add(_Plane(plane))
-    said = [f"The profiler said: {_text(each)[:500]}" for each in (*space.errors, *space.warnings)]
+    losses, warnings = _notes(space)
     del space
-    return builder.finish(said)
+    events = builder.finish()
+    events.labels.losses, events.labels.warnings = losses, warnings
+    return events
+
+
+def read_notes(path: Path) -> list[str]:
+    """The losses and warnings that `read` would find, without the cost of its events."""
+    losses, warnings = _notes(XSpace.FromString(path.read_bytes()))
+    return losses + warnings
+
+
+def _notes(space: XSpace) -> tuple[list[str], list[str]]:
+    def said(texts: Iterable[bytes]) -> list[str]:
+        return [f"The profiler said: {_text(each)[:500]}" for each in texts]
+
+    drops = [each for each in space.warnings if _DROP.search(each)]
+    losses = said((*space.errors, *drops))
+    losses += [
+        f"The profiler dropped events of {_text(plane.name)[:100]!r} when its buffers filled. "
+        "Record fewer steps."
+        for plane in space.planes
+        if any(site.name == b"Trace Buffers Dropped" for site in plane.event_metadata.values())
+    ]
+    return losses, said(each for each in space.warnings if each not in drops)
 
 
 def _text(raw: bytes) -> str:
@@ -163,7 +187,7 @@ class _Builder:
             self._roles[name] = device_role(name)
         return self._roles[name]
 
-    def finish(self, warnings: list[str]) -> Events:
+    def finish(self) -> Events:
         table = np.frombuffer(self._rows, np.int64).reshape(-1, len(_COLUMNS))
         columns: dict[str, Any] = {
             name: table[:, n].astype(dtype) for n, (name, dtype) in enumerate(_COLUMNS.items())
@@ -178,5 +202,5 @@ class _Builder:
         memory["time"] -= zero
         allocators = [Allocator(name, "host" in name or "cpu" in name) for name in self._allocators]
         labels = Labels(list(self._names), self._tracks, [{}], allocators)
-        labels.clock_ns, labels.warnings = zero or self._clock_ns, warnings
+        labels.clock_ns = zero or self._clock_ns
         return nesting.assemble(columns, memory, labels)

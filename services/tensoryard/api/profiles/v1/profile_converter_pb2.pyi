@@ -683,6 +683,12 @@ class Summary(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     TOP_LAUNCHERS_FIELD_NUMBER: builtins.int
+    LOSSES_FIELD_NUMBER: builtins.int
+    OMITTED_KERNELS_FIELD_NUMBER: builtins.int
+    OMITTED_OPS_FIELD_NUMBER: builtins.int
+    OMITTED_LAUNCHERS_FIELD_NUMBER: builtins.int
+    OP_TIME_US_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
     kernel_count: builtins.int
     """The GPU kernels that ran. Copies and memsets are not kernels."""
     kernel_time_us: builtins.float
@@ -693,6 +699,16 @@ class Summary(google.protobuf.message.Message):
     """The verdict, for programs."""
     host_only: builtins.bool
     """Whether the trace has no device activity, so that breakdowns are of the host."""
+    omitted_kernels: builtins.int
+    """The rows that `top` left out of `top_kernels`."""
+    omitted_ops: builtins.int
+    """Likewise of `top_ops`."""
+    omitted_launchers: builtins.int
+    """Likewise of `top_launchers`."""
+    op_time_us: builtins.float
+    """The self time of all ops, the omitted ones too, in microseconds."""
+    world_size: builtins.int
+    """The job's ranks, which may be more than the trace has. 0 if it does not say."""
     @property
     def step_times_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The duration of each marked step in step order, in microseconds. Where
@@ -715,7 +731,7 @@ class Summary(google.protobuf.message.Message):
 
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What a reader should know before trusting these figures."""
+        """What a reader should know before trusting these figures, starting with `losses`."""
 
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -727,7 +743,9 @@ class Summary(google.protobuf.message.Message):
 
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
-        """The steps of `step_times_us`, up to the first 10000. The tool "steps" has all."""
+        """The steps of `step_times_us`, up to the first 10000, with a warning. The tool
+        "steps" has all.
+        """
 
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Rank]:
@@ -738,6 +756,13 @@ class Summary(google.protobuf.message.Message):
     @property
     def top_launchers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Ranking]:
         """Ops by the time of the kernels that they launched, longest first."""
+
+    @property
+    def losses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the trace lacks of the run that it records, such as the end of a file
+        that is cut off. If there is any, the figures and the verdict cover only a
+        part, and must not pass a check.
+        """
 
     def __init__(
         self,
@@ -757,9 +782,15 @@ class Summary(google.protobuf.message.Message):
         steps: collections.abc.Iterable[global___Step] | None = ...,
         ranks: collections.abc.Iterable[global___Rank] | None = ...,
         top_launchers: collections.abc.Iterable[global___Ranking] | None = ...,
+        losses: collections.abc.Iterable[builtins.str] | None = ...,
+        omitted_kernels: builtins.int = ...,
+        omitted_ops: builtins.int = ...,
+        omitted_launchers: builtins.int = ...,
+        op_time_us: builtins.float = ...,
+        world_size: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["breakdown", b"breakdown"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bottleneck", b"bottleneck", "breakdown", b"breakdown", "devices", b"devices", "findings", b"findings", "host_only", b"host_only", "kernel_count", b"kernel_count", "kernel_time_us", b"kernel_time_us", "ranks", b"ranks", "step_times_us", b"step_times_us", "steps", b"steps", "top_kernels", b"top_kernels", "top_launchers", b"top_launchers", "top_ops", b"top_ops", "verdict", b"verdict", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bottleneck", b"bottleneck", "breakdown", b"breakdown", "devices", b"devices", "findings", b"findings", "host_only", b"host_only", "kernel_count", b"kernel_count", "kernel_time_us", b"kernel_time_us", "losses", b"losses", "omitted_kernels", b"omitted_kernels", "omitted_launchers", b"omitted_launchers", "omitted_ops", b"omitted_ops", "op_time_us", b"op_time_us", "ranks", b"ranks", "step_times_us", b"step_times_us", "steps", b"steps", "top_kernels", b"top_kernels", "top_launchers", b"top_launchers", "top_ops", b"top_ops", "verdict", b"verdict", "warnings", b"warnings", "world_size", b"world_size"]) -> None: ...
 
 global___Summary = Summary
 
@@ -902,12 +933,15 @@ class Ranking(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     TIME_US_FIELD_NUMBER: builtins.int
     LAUNCHED_BY_FIELD_NUMBER: builtins.int
+    OMITTED_LAUNCHERS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The kernel's or op's name, as in the trace."""
     count: builtins.int
     """How many times it ran."""
     time_us: builtins.float
     """Its time over all runs, in microseconds."""
+    omitted_launchers: builtins.int
+    """The rows that `top` left out of `launched_by`."""
     @property
     def launched_by(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Ranking]:
         """For a kernel: the ops that launched it, with their shares, longest first."""
@@ -919,7 +953,8 @@ class Ranking(google.protobuf.message.Message):
         count: builtins.int = ...,
         time_us: builtins.float = ...,
         launched_by: collections.abc.Iterable[global___Ranking] | None = ...,
+        omitted_launchers: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "launched_by", b"launched_by", "name", b"name", "time_us", b"time_us"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "launched_by", b"launched_by", "name", b"name", "omitted_launchers", b"omitted_launchers", "time_us", b"time_us"]) -> None: ...
 
 global___Ranking = Ranking
