@@ -1,22 +1,14 @@
-"""Meshes on four devices of one host, and on two hosts with two each."""
+"""Meshes on four devices of one host. Those of several are in hosts/."""
 
-import contextlib
-import os
-import signal
-import socket
-from concurrent.futures import ThreadPoolExecutor
-
-import grpc
 import pytest
 import torch
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import tensoryard
 from tensoryard import Mesh, errors
 from tests.executor.learners import adam, assert_near, assert_same, batches, gpt2, mlp
-from tests.servers import Server, cli, running, wait_until
+from tests.servers import running
 
 SPLIT = {"0.weight": 0, "0.bias": 0, "4.weight": -1}
 DATA = batches(4)
@@ -117,88 +109,3 @@ def test_gpt2_trains_with_its_layers_split(four):
 def test_a_mesh_that_cannot_be_says_why(four, mesh, text):
     with pytest.raises(errors.InvalidArgument, match=text):
         four[1].load(model(), DATA[0][0], mesh=mesh())
-
-
-def free_port_pair():
-    """Below the ephemeral range, from which other tests' servers take theirs."""
-    for port in range(20_000 + os.getpid() % 4000 * 2, 30_000, 2):
-        with (
-            contextlib.suppress(OSError),
-            socket.create_server(("127.0.0.1", port)),
-            socket.create_server(("127.0.0.1", port + 1)),
-        ):
-            return port
-    raise AssertionError("no free ports")
-
-
-@contextlib.contextmanager
-def two_hosts(folder, *flags):
-    flags = ["--hosts=2", f"--coordinator=127.0.0.1:{free_port_pair()}", *flags]
-    hosts = []
-    for index in range(2):
-        (home := folder / str(index)).mkdir(exist_ok=True)
-        hosts.append(Server("executor", home, *flags, f"--host-index={index}", env=devices(2)))
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
-        for started in [pool.submit(host.start) for host in hosts]:
-            started.result()
-        for host in hosts:
-            stack.callback(host.kill)
-        yield *hosts, stack.enter_context(tensoryard.connect(hosts[0].address))
-
-
-def is_serving(server):
-    with grpc.insecure_channel(server.address) as channel:
-        status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
-    return status == health_pb2.HealthCheckResponse.SERVING
-
-
-def test_two_hosts_each_hold_their_shards_and_a_lost_one_is_reported(tmp_path, alone):
-    with two_hosts(tmp_path) as (first, second, tpu):
-        assert [device.host for device in tpu.devices()] == [0, 0, 1, 1]
-        with pytest.raises(errors.FailedPrecondition, match="Connect to host 0"):
-            tensoryard.connect(second.address)
-        trainer, losses = trained(tpu, mesh=Mesh(fsdp=4))
-        assert_near((losses, trainer.state_dict()), alone)
-        quarter = 3 * 244
-        assert first.metric("tensoryard_executor_trainer_bytes") == quarter
-        # The other host's figure includes the last step's batch and results.
-        assert quarter <= second.metric("tensoryard_executor_resident_weight_bytes") < 2 * quarter
-
-        net, x = model().eval(), DATA[0][0]
-        remote = tpu.load(net, mesh=Mesh(data=2, tensor=2, split=SPLIT))
-        assert_near(remote(tpu.put(x)), net(x).detach())
-        with pytest.raises(IndexError):
-            trainer.step(x, DATA[0][1] + 4)
-        trainer.snapshot("last")
-        state = trainer.state_dict()
-        assert is_serving(first)
-
-        second.kill()
-        for use in (lambda: trainer.step(*DATA[0]), trainer.state_dict, lambda: remote(x)):
-            with pytest.raises(errors.Unavailable, match="The slice has stopped") as lost:
-                use()
-            assert lost.value.reason == "HOST_LOST"
-        wait_until(lambda: not is_serving(first))
-        assert first.metric("tensoryard_executor_hosts") == 0
-        assert_same(tpu.download_snapshot("last"), state)
-
-
-@pytest.mark.slow
-def test_a_silent_host_ends_a_step_that_is_waiting_for_it(tmp_path):
-    with two_hosts(tmp_path, "--host-timeout-seconds=10") as (first, second, tpu):
-        trainer, _ = trained(tpu, mesh=Mesh(data=4))
-        second.process.send_signal(signal.SIGSTOP)
-        with pytest.raises(errors.Unavailable, match="host 1 is lost"):
-            trainer.step(*DATA[0])
-        wait_until(lambda: not is_serving(first))
-        second.process.send_signal(signal.SIGCONT)
-        assert second.process.wait(60) == 1
-
-
-@pytest.mark.parametrize(
-    ("flags", "text"),
-    [(["--hosts=2"], "need --coordinator"), (["--host-index=1"], "Count hosts from 0")],
-)
-def test_a_slice_that_cannot_be_says_why(flags, text):
-    result = cli("serve", "executor", *flags)
-    assert (result.returncode, text in result.stderr) == (1, True)

@@ -17,13 +17,12 @@ from tensoryard.sizes import MiB
 from tests.executor.programs import floats, spec
 from tests.servers import running, wait_until
 
-FLAGS = ["--device-memory=16MiB", "--disk-cache=20MiB"]
+FLAGS = ["--device-memory=12MiB", "--session-memory=2MiB", "--disk-cache=20MiB"]
 IDS = torch.tensor([0, 5])
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """12 MiB for programs, 4 MiB for handles, and 2 MiB for those of one session."""
     with running("executor", tmp_path_factory.mktemp("small"), *FLAGS) as server:
         yield server
 

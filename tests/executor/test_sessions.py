@@ -4,20 +4,27 @@ import jax
 import pytest
 
 from tensoryard import errors
+from tensoryard.executor.layout import Layout
+from tensoryard.executor.residency import Residency
 from tensoryard.executor.sessions import MAX_SESSIONS, Sessions
 from tests.executor.programs import floats, spec
 
 
+def sessions_in(budget_bytes, **options):
+    layout = Layout(jax.devices("cpu")[:1])
+    return Sessions(layout, Residency(budget_bytes, None), 4, idle_seconds=10, **options)
+
+
 def write(sessions, principal, name):
     with sessions.use(principal, name) as session:
-        return sessions.write(session, "", spec(), [floats(1)])
+        return sessions.write(session, "", spec(), [floats(1)], call=None)
 
 
 def test_a_session_expires_unless_it_is_used_and_frees_its_room():
     now = [0.0]
-    sessions = Sessions(jax.devices("cpu")[0], 12, 4, idle_seconds=10, clock=lambda: now[0])
+    sessions = sessions_in(12, clock=lambda: now[0])
     used, busy, idle = (write(sessions, "ada", name) for name in ("used", "busy", "idle"))
-    with pytest.raises(errors.ResourceExhausted, match="all sessions hold 12 B of 12 B"):
+    with pytest.raises(errors.ResourceExhausted, match="has 12 B, of which sessions hold 12 B"):
         write(sessions, "bob", "")
 
     with sessions.use("ada", "busy") as session:
@@ -35,7 +42,7 @@ def test_a_session_expires_unless_it_is_used_and_frees_its_room():
 
 
 def test_a_principal_has_a_limited_number_of_sessions():
-    sessions = Sessions(jax.devices("cpu")[0], 2**20, 4, idle_seconds=10)
+    sessions = sessions_in(2**20)
     for number in range(MAX_SESSIONS):
         write(sessions, "ada", str(number))
     with pytest.raises(errors.ResourceExhausted, match="sessions, the limit"):

@@ -133,13 +133,13 @@ def test_a_repeated_call_gets_the_same_answer(tpu, channel):
 @pytest.mark.slow
 def test_state_is_never_evicted_and_is_its_principal_s_alone(tmp_path):
     (tokens := tmp_path / "tokens").write_text(f"{'a' * 20} alice\n{'b' * 20} bob\n")
-    flags = ["--device-memory=8MiB", "--snapshot-quota=5MiB", f"--token-file={tokens}"]
+    flags = ["--device-memory=6MiB", "--snapshot-quota=5MiB", f"--token-file={tokens}"]
     with (
         running("executor", tmp_path, *flags) as server,
         tensoryard.connect(server.address, token="a" * 20) as alice,
         tensoryard.connect(server.address, token="b" * 20) as bob,
     ):
-        model, x = nn.Embedding(1024, 1024), torch.tensor(1)  # 4 MiB, of the 6 for programs
+        model, x = nn.Embedding(1024, 1024), torch.tensor(1)  # 4 MiB
         remote = bob.load(model, x)
         trainer = alice.trainer(model, None, adam(model))
         with pytest.raises(errors.ResourceExhausted, match="trainers hold 4"):

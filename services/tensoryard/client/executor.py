@@ -39,7 +39,7 @@ def connect(address: str | None = None, **credentials: Unpack[Credentials]) -> "
     """Connects to the executor at `address`, or else at `TENSORYARD_EXECUTOR`.
 
     With neither, starts a private executor on this machine, which ends with `close()` or with
-    this process.
+    this process. Its snapshots stay, for the next one.
     """
     return ExecutorClient(address or os.environ.get("TENSORYARD_EXECUTOR"), credentials)
 
@@ -266,9 +266,12 @@ class ExecutorClient:
         call = self._session.channel.call
         return list(call(pb.ListDevicesRequest(), pb.ListDevicesResponse, _CONNECT_SECONDS).devices)
 
-    def close(self) -> None:
-        """Frees its tensors and trainers, disconnects, and stops the executor if it is private."""
-        self._session.close()
+    def close(self, *, discard: bool = False) -> None:
+        """Frees its tensors and trainers, disconnects, and stops the executor if it is private.
+
+        Each trainer is closed as by `Trainer.close(discard=discard)`.
+        """
+        self._session.close(discard)
 
     def __enter__(self) -> Self:
         return self

@@ -18,6 +18,7 @@ from tensoryard.rpc import private
 from tensoryard.rpc.channel import Channel, Credentials
 
 _STOP_SECONDS = 35.0  # a little over the default --drain-seconds
+_SAVE_SECONDS = 600.0  # for a private executor to write its trainers to disk
 
 
 class ServerProcess:
@@ -56,10 +57,10 @@ class ServerProcess:
         self.process.wait()
         return False
 
-    def stop(self) -> None:
+    def stop(self, patience: float = _STOP_SECONDS) -> None:
         self.process.terminate()
         try:
-            self.process.wait(_STOP_SECONDS)
+            self.process.wait(patience)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
@@ -68,12 +69,16 @@ class ServerProcess:
 
 
 class PrivateServer:
-    """A server for this process alone, on a private socket, with data that goes when it stops."""
+    """A server for this process alone, on a private socket.
+
+    Its data goes when it stops, but for an executor's snapshots.
+    """
 
     def __init__(self, name: str) -> None:
         extras.require(name)
         folder = private.make_folder()
         flags = [f"--listen=unix:{folder}/rpc", f"--data-dir={folder}/data", "--metrics=off"]
+        flags += ["--private"] if name == "executor" else []
         # Settings meant for a shared server, such as its TLS files, do not apply.
         environment = {k: v for k, v in os.environ.items() if k not in _SHARED_SERVER_VARIABLES}
         with (folder / "log").open("wb") as log:
@@ -131,5 +136,5 @@ def _in_owner(owner_pid: int, clean_up: Callable[[], object]) -> None:
 
 
 def _stop(server: ServerProcess, folder: Path) -> None:
-    server.stop()
+    server.stop(_SAVE_SECONDS)
     shutil.rmtree(folder, ignore_errors=True)

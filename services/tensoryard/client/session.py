@@ -1,12 +1,13 @@
 """What a connection holds on the executor."""
 
 import secrets
+import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from tensoryard.api.executor.v1 import executor_pb2 as pb
-from tensoryard.api.executor.v1.training_pb2 import DeleteTrainerRequest, DeleteTrainerResponse
+from tensoryard.client.open_trainers import OpenTrainers
 from tensoryard.errors import Error, FailedPrecondition, Reason
 from tensoryard.rpc.channel import Channel
 
@@ -19,17 +20,19 @@ class Session:
 
     Attributes:
         unwanted: Handles to free with the next request. A finalizer may not make a call itself.
-        unwanted_trainers: Likewise, trainers.
+        trainers: Those that it has on the executor.
         background: The threads that make submitted calls.
     """
 
     def __init__(self, channel: Channel) -> None:
         self.id = secrets.token_hex(16)
-        self.unwanted, self.unwanted_trainers = deque[str](), deque[str]()
+        self.unwanted, self.trainers = deque[str](), OpenTrainers(channel, self.id)
         self.background = ThreadPoolExecutor(_SUBMITTED_AT_ONCE, thread_name_prefix="submit")
         self.has_held_tensors = False
         self.closed = False
         self._channel = channel
+        # At exit this runs before the channel's own finalizers, as it is made after them.
+        self._abandon = weakref.finalize(self, self.trainers.abandon)
 
     @property
     def channel(self) -> Channel:
@@ -57,16 +60,14 @@ class Session:
                 self.channel.call(request, pb.ReleaseTensorsResponse, _CLEANUP_SECONDS)
             except Error:
                 self.unwanted.extend(handles)
-        with suppress(Error, IndexError, ValueError):  # unreachable, or another thread did it
-            while self.unwanted_trainers:
-                name = self.unwanted_trainers[0]
-                deletion = DeleteTrainerRequest(session_id=self.id, trainer_id=name)
-                self.channel.call(deletion, DeleteTrainerResponse, _CLEANUP_SECONDS)
-                self.unwanted_trainers.remove(name)
+        self.trainers.close_unwanted()
 
-    def close(self) -> None:
+    def close(self, discard: bool = False) -> None:
+        """Raises, and stays open, if a trainer can be neither saved nor discarded."""
         if self.closed:
             return
+        self.trainers.close_all(discard)
+        self._abandon.detach()
         self.closed = True
         try:
             if self.has_held_tensors:

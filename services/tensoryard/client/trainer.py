@@ -98,7 +98,7 @@ class Trainer:
         self._name, self._lock = type(model).__name__, threading.RLock()
         self._steps: dict[Hashable, Step] = {}  # the oldest first
         self._stepping = Stepping("", self._name, pb.Progress())
-        self._discard: weakref.finalize[..., Trainer] = weakref.finalize(self, lambda *_: None)
+        self._unwant: weakref.finalize[..., Trainer] = weakref.finalize(self, lambda *_: None)
         self._seed = int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed
         fingerprint.take(model)
         gradients.refuse_hooks(model)
@@ -154,6 +154,7 @@ class Trainer:
             record, state = self._read(model_only=False)
             snapshots.copy_into(self._model, state)
             self._optimizer.take(state, record.updates)
+            self._session.trainers.expendable.add(self._id)
             self._watch()
 
     def upload(self) -> None:
@@ -168,6 +169,7 @@ class Trainer:
             request.updates.update(self._optimizer.updates())
             transfer, weights = self._transfer(), {entry.weight.digest: x for entry, x in state}
             transfer.with_weights(weights, self._name, lambda: self._create(request, transfer))
+            self._session.trainers.expendable.add(self._id)
 
     def snapshot(self, name: str, *, overwrite: bool = False, extra: object = None) -> Snapshot:
         """Saves the whole state on the executor. `extra` is any JSON, such as a scheduler's."""
@@ -201,11 +203,15 @@ class Trainer:
                     parameter.requires_grad_(path not in notes["frozen"])
             return Snapshot.of(saved)
 
-    def close(self) -> None:
-        """Frees the state on the executor, saved or not."""
-        self._discard()
-        if not self._session.closed:
-            self._session.free_unwanted()
+    def close(self, *, discard: bool = False) -> str | None:
+        """Frees the state on the executor, and returns the name of its autosave, if it has one.
+
+        Training that is neither downloaded nor in a snapshot is saved first, unless you `discard`
+        it. If that fails, this raises `STORAGE_FULL`, and the trainer stays open.
+        """
+        if self._session.closed:
+            return None
+        return self._session.trainers.close(self._id, discard)
 
     def __enter__(self) -> Self:
         return self
@@ -254,15 +260,18 @@ class Trainer:
         session = self._session
         session.free_unwanted()
         session.has_held_tensors = True
+        session.trainers.ids.add(request.trainer_id)
         try:
             reply = transfer.call(request, pb.CreateTrainerResponse)
         except BaseException as error:
             if not isinstance(error, Error) or error.reason != Reason.WEIGHTS_MISSING:
-                session.unwanted_trainers.append(request.trainer_id)  # It may yet be made.
+                session.trainers.expendable.add(request.trainer_id)
+                session.trainers.unwanted.append(request.trainer_id)  # It may yet be made.
             raise
-        self._discard.detach()
+        self._unwant.detach()
+        session.trainers.forget(self._id)
         self._stepping = Stepping(request.trainer_id, self._name, reply.progress)
-        self._discard = weakref.finalize(self, session.unwanted_trainers.append, self._id)
+        self._unwant = weakref.finalize(self, session.trainers.unwanted.append, self._id)
         self._layout = tuple(
             (tensors.describe(entry.weight.spec), entry.weight.name, *entry.aliases)
             for entry in request.state
@@ -326,6 +335,8 @@ class Trainer:
                 raise _bad("The model changes a RemoteTensor in place. Pass its .cpu().")
             inputs = step.unbound([behind.get(id(x), x) for x in local])
             groups = self._optimizer.groups() if trains else []
+            if trains or step.message.updated:
+                self._session.trainers.expendable.discard(self._id)
             with transfer.timed():
                 reply, outputs = self._stepping.run(step, groups, inputs, transfer)
             if trains:

@@ -194,7 +194,7 @@ class Transfer:
         return self.session.channel.call(request, reply, self.timeout, self.cancellation)
 
     def _call_releasing(self, request: pb.ExecuteRequest | RunStepRequest, kind: type[R]) -> R:
-        if self.session.unwanted_trainers:
+        if self.session.trainers.unwanted:
             self.session.free_unwanted()
         if self.session.unwanted:
             request.release_handles.extend(self.session.take_unwanted())

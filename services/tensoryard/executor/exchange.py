@@ -40,7 +40,7 @@ def send(
                 room -= size
                 into.add(spec=spec, data=np.asarray(array).tobytes())
             else:
-                handles.append(sessions.keep(session, spec, array))
+                handles.append(sessions.keep(session, spec, array, call))
                 into.add(spec=spec, handle=handles[-1])
         if handles:
             call.check()

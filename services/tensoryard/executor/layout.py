@@ -27,7 +27,8 @@ AXES = ("data", "fsdp", "tensor")
 COMPILER_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 
 # Two programs that start on several devices in different orders would wait for each other.
-_ONE_AT_A_TIME = threading.Lock()
+# This host's meshes and the slice's share devices, and so they share this.
+MESH_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Layout:
         self.sizes, self.size = sizes, math.prod(sizes)
         self.mesh = arrange(devices, sizes)
         self.device = next(d for d in devices if d.process_index == jax.process_index())
+        self.platform: str = self.device.platform
         self.replicated = self.split()
 
     def split(self, *axes: str | tuple[str, ...] | None) -> Sharding:
@@ -112,6 +114,10 @@ class Layout:
         first: jax.Array = next(s.data for s in array.addressable_shards if s.device == self.device)
         return first
 
+    def in_place_bytes(self, inputs: Sequence[Any]) -> int:
+        """What a run's inputs take that lie on the device already. A mesh makes its own copies."""
+        return sum(x.nbytes for x in inputs if isinstance(x, jax.Array)) if self.size == 1 else 0
+
     def compile(
         self,
         function: Callable[..., Any],
@@ -158,7 +164,7 @@ class Layout:
             return np.asarray(x) if isinstance(x, jax.Array) and x.sharding.num_devices == 1 else x
 
         def call(*arguments: Any) -> Any:
-            with _ONE_AT_A_TIME:
+            with MESH_LOCK:
                 return jax.block_until_ready(xla(*jax.tree.map(spread, arguments)))
 
         return Compiled(call, xla)

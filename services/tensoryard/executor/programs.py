@@ -74,7 +74,7 @@ class Programs:
             compiled = self.compile(loaded, specs or declared(program), call, timings)
             self._residency.check_fits(loaded.tenant, compiled.working_bytes)
             loaded = self._loaded.add(key, loaded)
-            with self._residency.holding(loaded.tenant, compiled.working_bytes, call, timings):
+            with self._residency.holding(loaded.tenant, 0, call, timings):
                 pass
         self._loaded.add(key, loaded)
         path = self._cache.path(call.principal, "programs", program_id)
@@ -119,12 +119,15 @@ class Programs:
         timings: Timings,
     ) -> list[jax.Array]:
         """The outputs, on the first device."""
-        tenant, working_bytes, inputs = loaded.tenant, compiled.working_bytes, list(inputs)
+        tenant, inputs, words = loaded.tenant, list(inputs), executable.seed_words(seed)
+        working_bytes = compiled.working_bytes - tenant.layout.in_place_bytes(inputs)
 
         def run_entered() -> list[jax.Array]:
             with capture.step(call, "Execute", compiled):
                 began = time.perf_counter()
-                outputs = compiled.run(tenant.arrays, inputs, executable.seed_words(seed))
+                outputs = self._residency.allocating(
+                    lambda: compiled.run(tenant.arrays, inputs, words)
+                )
                 timings.run_seconds = compiled.run_seconds = time.perf_counter() - began
             metrics.RUN_SECONDS.observe(timings.run_seconds)
             return list(map(tenant.layout.local, outputs))

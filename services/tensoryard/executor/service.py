@@ -4,16 +4,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tensoryard.api.executor.v1 import executor_pb2
+from tensoryard.api.executor.v1.program_pb2 import Mesh
 from tensoryard.executor import metrics
 from tensoryard.executor.executables import Executables
 from tensoryard.executor.generation import GenerationServicer
-from tensoryard.executor.hardware import Hardware, find_devices, memory_bytes
+from tensoryard.executor.hardware import Hardware, find_devices, open_gpu_memory
 from tensoryard.executor.hosts import joining
-from tensoryard.executor.hosts.follower import Follower
 from tensoryard.executor.hosts.leader import Followers
 from tensoryard.executor.inspection import InspectionServicer
 from tensoryard.executor.programs import Programs
@@ -25,7 +26,6 @@ from tensoryard.executor.training.snapshots import Snapshots
 from tensoryard.executor.training.trainers import Trainers
 from tensoryard.executor.tuning import tune_process
 from tensoryard.executor.weights import Weights
-from tensoryard.rpc.address import Address
 from tensoryard.rpc.server import Service
 from tensoryard.store.cache import DiskCache
 from tensoryard.store.directory import DataDirectory, open_directory
@@ -37,6 +37,8 @@ _DESCRIPTOR = executor_pb2.DESCRIPTOR.services_by_name["Executor"]
 
 @dataclass(frozen=True)
 class Limits:
+    """The flags that bound memory, disk and idleness. None is no bound of its own."""
+
     quota_bytes: int
     disk_cache_bytes: int
     snapshot_quota_bytes: int
@@ -49,58 +51,72 @@ class Limits:
 def open_service(
     data_dir: Path,
     platform: str,
-    hosts: int,
-    host_index: int,
-    coordinator: Address | None,
-    host_timeout_seconds: float,
-    **limits: Any,
+    place: dict[str, Any] | None,
+    private_dir: Path | None,
+    **bounds: Any,
 ) -> Iterator[Service]:
+    """Opens the executor.
+
+    Args:
+        place: For a host of a slice, the fields of `joining.Place`.
+        private_dir: For a private executor, where its snapshots outlast its `data_dir`.
+        bounds: The fields of `Limits`.
+    """
+    limits = Limits(**bounds)
     tune_process()
+    open_gpu_memory(at_once=not (private_dir or limits.device_memory_bytes))
     with ExitStack() as stack:
         directory = stack.enter_context(open_directory(data_dir, "executor", _FORMAT_VERSION))
-        followers = None
-        if coordinator:
-            place = joining.Place(hosts, host_index, coordinator, host_timeout_seconds)
-            links = joining.join(place)
-            if host_index:
-                follower = Follower(links[0], find_devices(platform))
-                yield Service(_DESCRIPTOR, stack.enter_context(closing(follower)))
-                return
-            followers = stack.enter_context(closing(Followers(links)))
+        find, followers = partial(find_devices, platform), None
+        if place and place["index"]:
+            follower = joining.follow(joining.Place(**place), find)
+            yield Service(_DESCRIPTOR, stack.enter_context(closing(follower)))
+            return
+        if place:
+            followers = stack.enter_context(closing(joining.lead(joining.Place(**place), find)))
         healthy = followers.healthy if followers else lambda: True
+        hosts = place["hosts"] if place else 1
         metrics.HOSTS.set_function(lambda: hosts if healthy() else 0)
-        servicers = _servicers(directory, Hardware(platform, followers), Limits(**limits), stack)
+        lasting = DataDirectory(private_dir) if private_dir else directory
+        snapshots = Snapshots(lasting, limits.snapshot_quota_bytes)
+        servicers = _servicers(directory, snapshots, find(), followers, limits, stack)
         yield Service(_DESCRIPTOR, _Together(servicers), healthy, routine=("Execute",))
 
 
 def _servicers(
-    directory: DataDirectory, hardware: Hardware, limits: Limits, stack: ExitStack
+    directory: DataDirectory,
+    snapshots: Snapshots,
+    devices: list[Any],
+    followers: Followers | None,
+    limits: Limits,
+    stack: ExitStack,
 ) -> list[object]:
+    hardware = Hardware(devices, followers)
     device, idle_seconds = hardware.devices[0], limits.session_idle_seconds
-    memory = min(memory_bytes(device), limits.device_memory_bytes or 2**63)
+    memory = min(hardware.memory_bytes, limits.device_memory_bytes or 2**63)
     cache = DiskCache(directory, limits.disk_cache_bytes, limits.quota_bytes)
     weights = Weights(cache)
-    residency = Residency(memory - memory // 4, weights.load)
-    sessions = Sessions(
-        device, memory // 4, limits.session_memory_bytes or memory // 8, idle_seconds
-    )
+    residency = Residency(memory, weights.load)
+    first = hardware.layout(Mesh())
+    sessions = Sessions(first, residency, limits.session_memory_bytes, idle_seconds)
     executables = stack.enter_context(closing(Executables(directory, cache, device)))
     programs = Programs(cache, weights, executables, residency, hardware)
-    snapshots = Snapshots(directory, limits.snapshot_quota_bytes)
     trainers = Trainers(hardware, residency, weights, snapshots)
     stack.enter_context(closing(programs))
-    stack.callback(trainers.retire, 0)
+    stack.callback(trainers.retire_all)
+    if followers:
+        followers.before_a_host_leaves = trainers.retire_all
     stack.enter_context(_repeating(sessions.expire))
-    stack.enter_context(_repeating(lambda: trainers.retire(idle_seconds)))
+    stack.enter_context(_repeating(lambda: trainers.retire_idle(idle_seconds)))
 
-    metrics.HANDLE_BYTES.set_function(sessions.used_bytes)
+    metrics.HANDLE_BYTES.set_function(lambda: residency.handle_bytes)
     metrics.SESSIONS.set_function(sessions.count)
     metrics.DISK_BYTES.set_function(cache.used_bytes)
     metrics.TRAINERS.set_function(trainers.count)
     metrics.TRAINER_BYTES.set_function(lambda: residency.pinned_bytes)
     metrics.SNAPSHOT_BYTES.set_function(snapshots.used_bytes)
     return [
-        ExecutorServicer(hardware.devices, weights, programs, residency, sessions, trainers),
+        ExecutorServicer(hardware, weights, programs, residency, sessions, trainers),
         TrainingServicer(trainers, snapshots, executables, sessions),
         GenerationServicer(programs, executables, residency),
         InspectionServicer(programs, executables, residency),

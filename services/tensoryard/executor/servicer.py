@@ -2,14 +2,14 @@
 
 import importlib.metadata
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import tensoryard
 from tensoryard.api.executor.v1 import executor_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import Timings
 from tensoryard.errors import InvalidArgument, Reason
-from tensoryard.executor import arrays, exchange, hardware, interpreter
+from tensoryard.executor import arrays, exchange, interpreter
+from tensoryard.executor.hardware import Hardware
 from tensoryard.executor.programs import Programs
 from tensoryard.executor.residency import Residency
 from tensoryard.executor.sessions import Sessions
@@ -21,16 +21,18 @@ from tensoryard.rpc.call import Call
 
 
 class ExecutorServicer:
+    """Translates these RPCs into calls on the executor's parts."""
+
     def __init__(
         self,
-        devices: Sequence[Any],
+        hardware: Hardware,
         weights: Weights,
         programs: Programs,
         residency: Residency,
         sessions: Sessions,
         trainers: Trainers,
     ) -> None:
-        self._devices, self._weights, self._programs = devices, weights, programs
+        self._hardware, self._weights, self._programs = hardware, weights, programs
         self._residency, self._sessions, self._trainers = residency, sessions, trainers
 
     def ListDevices(self, request: pb.ListDevicesRequest, call: Call) -> pb.ListDevicesResponse:
@@ -39,13 +41,13 @@ class ExecutorServicer:
                 id=found.id,
                 platform=found.platform,
                 kind=found.device_kind,
-                memory_bytes=hardware.memory_bytes(self._devices[0]),  # All are alike.
-                host=found.process_index,
+                memory_bytes=self._hardware.memory_bytes,
+                host=self._hardware.host_of(found),
             )
-            for found in self._devices
+            for found in self._hardware.devices
         ]
-        devices[0].budget_bytes = self._residency.budget_bytes + self._sessions.budget_bytes
-        devices[0].used_bytes = self._residency.used_bytes() + self._sessions.used_bytes()
+        devices[0].budget_bytes = self._residency.budget_bytes
+        devices[0].used_bytes = self._residency.used_bytes()
         return pb.ListDevicesResponse(devices=devices)
 
     def GetCapabilities(
@@ -117,7 +119,7 @@ class ExecutorServicer:
         first = next(requests, pb.WriteTensorRequest())
         data = (request.data for request in itertools.chain([first], requests))
         with self._sessions.use(call.principal, first.session_id) as session:
-            handle = self._sessions.write(session, first.request_id, first.spec, data)
+            handle = self._sessions.write(session, first.request_id, first.spec, data, call)
         return pb.WriteTensorResponse(handle=handle)
 
     def ReadTensor(

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 from blake3 import blake3
@@ -15,7 +14,10 @@ from blake3 import blake3
 from tensoryard.api.executor.v1.program_pb2 import TensorSpec
 from tensoryard.errors import Reason, ResourceExhausted, StateLost
 from tensoryard.executor import arrays
+from tensoryard.executor.layout import Layout
+from tensoryard.executor.residency import Residency
 from tensoryard.program import tensors, validate
+from tensoryard.rpc.call import Call
 from tensoryard.sizes import format_size
 
 MAX_ID_LENGTH = 128
@@ -39,25 +41,21 @@ class Session:
 
 
 class Sessions:
-    """Holds up to `budget_bytes` in all, and `quota_bytes` for each session."""
+    """All sessions. Their tensors share the device's budget, with `quota_bytes` at most for one."""
 
     def __init__(
         self,
-        device: Any,
-        budget_bytes: int,
-        quota_bytes: int,
+        layout: Layout,
+        residency: Residency,
+        quota_bytes: int | None,
         idle_seconds: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.budget_bytes, self._quota_bytes = budget_bytes, quota_bytes
-        self._device, self._idle_seconds, self._clock = device, idle_seconds, clock
+        self._layout, self._residency, self._quota_bytes = layout, residency, quota_bytes
+        self._idle_seconds, self._clock = idle_seconds, clock
         self._lock = threading.RLock()
         self._sessions = dict[tuple[str, str], Session]()
         self._session_counts, self._handle_counts = Counter[str](), Counter[str]()
-        self._used_bytes = 0
-
-    def used_bytes(self) -> int:
-        return self._used_bytes
 
     def count(self) -> int:
         return len(self._sessions)
@@ -101,15 +99,19 @@ class Sessions:
                     self.close(*key)
 
     def write(
-        self, session: Session, request_id: str, spec: TensorSpec, chunks: Iterable[bytes]
+        self,
+        session: Session,
+        request_id: str,
+        spec: TensorSpec,
+        chunks: Iterable[bytes],
+        call: Call,
     ) -> str:
         """Receives a tensor. The same request with the same contents gets the same handle."""
         validate.check_spec(spec, "the tensor")
         size, filled = tensors.size_bytes(spec), 0
         name = blake3(f"{request_id or secrets.token_hex()} {tensors.describe(spec)}".encode())
-        self._charge(session, size)
-        try:
-            memory = arrays.host_buffer(size)
+        with self._charging(session, size, call):
+            memory = self._residency.allocating(lambda: arrays.host_buffer(size))
             for chunk in chunks:
                 start, filled = filled, filled + len(chunk)
                 if filled > size:
@@ -117,16 +119,13 @@ class Sessions:
                 memory[start:filled] = chunk
                 name.update(chunk)
             arrays.check_size(spec, filled, "The tensor")
-            array = jax.device_put(arrays.from_bytes(spec, memory), self._device)
-        except BaseException:
-            self._charge(session, -size)
-            raise
-        with self._lock:
-            self._charge(session, -size)
+            host, layout = arrays.from_bytes(spec, memory), self._layout
+            array = self._residency.allocating(lambda: layout.put(host, layout.replicated))
             return self._put(session, name.hexdigest(16), spec, array)
 
-    def keep(self, session: Session, spec: TensorSpec, array: jax.Array) -> str:
-        return self._put(session, secrets.token_hex(16), spec, array)
+    def keep(self, session: Session, spec: TensorSpec, array: jax.Array, call: Call) -> str:
+        with self._charging(session, array.nbytes, call):
+            return self._put(session, secrets.token_hex(16), spec, array)
 
     def get(self, session: Session, handle: str) -> Held:
         if (held := session.held.get(handle)) is None:
@@ -142,7 +141,8 @@ class Sessions:
         with self._lock:
             for handle in handles:
                 if held := session.held.pop(handle, None):
-                    self._charge(session, -held.array.nbytes)
+                    session.used_bytes -= held.array.nbytes
+                    self._residency.remove_handle(held.array.nbytes)
                     self._handle_counts[session.principal] -= 1
 
     def _put(self, session: Session, handle: str, spec: TensorSpec, array: jax.Array) -> str:
@@ -153,28 +153,35 @@ class Sessions:
                     Reason.LIMIT_EXCEEDED,
                     f"You hold {MAX_HANDLES} handles, the limit. Release some.",
                 )
-            self._charge(session, array.nbytes)
             self._handle_counts[session.principal] += 1
             # A copy, because a part of a message keeps the whole of it alive.
             session.held[handle] = Held(TensorSpec(dtype=spec.dtype, shape=spec.shape), array)
         return handle
 
-    def _charge(self, session: Session, size: int) -> None:
+    @contextmanager
+    def _charging(self, session: Session, size: int, call: Call) -> Iterator[None]:
+        """Counts a tensor against the session's quota and the budget, unless the block fails."""
         with self._lock:
-            for holder, used, limit in (
-                ("this session holds", session.used_bytes, self._quota_bytes),
-                ("all sessions hold", self._used_bytes, self.budget_bytes),
-            ):
-                if size > 0 and used + size > limit:
-                    raise ResourceExhausted(
-                        Reason.OUT_OF_MEMORY,
-                        f"A tensor of {format_size(size)} does not fit: {holder} "
-                        f"{format_size(used)} of {format_size(limit)}. "
-                        "Release some tensors, or use a smaller batch.",
-                        {"needed_bytes": used + size, "budget_bytes": limit},
-                    )
+            used, limit = session.used_bytes, self._quota_bytes
+            if limit is not None and used + size > limit:
+                raise ResourceExhausted(
+                    Reason.OUT_OF_MEMORY,
+                    f"A tensor of {format_size(size)} does not fit: this session holds "
+                    f"{format_size(used)} of {format_size(limit)}. "
+                    "Release some tensors, or use a smaller batch.",
+                    {"needed_bytes": used + size, "budget_bytes": limit},
+                )
             session.used_bytes += size
-            self._used_bytes += size
+        reserved = 0
+        try:
+            self._residency.add_handle(size, call)  # It may wait, and so not under the lock.
+            reserved = size
+            yield
+        except BaseException:
+            self._residency.remove_handle(reserved)
+            with self._lock:
+                session.used_bytes -= size
+            raise
 
     def _end(self, key: tuple[str, str]) -> None:
         self._session_counts[self._sessions.pop(key).principal] -= 1

@@ -6,6 +6,16 @@ args:
   - --platform={{ $values.platform }}
   - --disk-cache={{ div $volume 2 }}MiB
   - --snapshot-quota={{ div (mul $volume 2) 5 }}MiB
+{{- if gt (int $values.hosts) 1 }}
+  - --slice-secret-file=/etc/tensoryard/slice/secret
+  {{- if .root.Values.networkPolicy.enabled }}
+  - --behind-network-policy
+  {{- end }}
+volumes:
+  - {name: slice, secret: {secretName: {{ .name }}-slice}}
+volumeMounts:
+  - {name: slice, mountPath: /etc/tensoryard/slice, readOnly: true}
+{{- end }}
 {{- if eq $values.platform "tpu" }}
 nodeSelector:
   cloud.google.com/gke-tpu-accelerator: {{ quote $values.tpu.accelerator }}
@@ -40,6 +50,21 @@ startupMinutes: 30
 {{- with (include "tensoryard.services" . | fromYaml).executor }}
 {{- $_ := set . "root" $ }}
 {{- $slice := gt (int .values.hosts) 1 }}
+{{- if $slice }}
+{{- if not (or $.Values.networkPolicy.enabled $.Values.insecure) }}
+{{- fail "JAX takes no credentials between a slice's hosts, so only the network policy keeps others out. Set networkPolicy.enabled, or accept the risk with insecure=true." }}
+{{- end }}
+{{- $kept := (lookup "v1" "Secret" $.Release.Namespace (print .name "-slice")).data | default dict }}
+# With this the hosts prove to each other that they belong to the slice.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ .name }}-slice
+  {{- include "tensoryard.metadata" . | nindent 2 }}
+data:
+  secret: {{ $kept.secret | default (randAlphaNum 48 | b64enc) }}
+---
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:

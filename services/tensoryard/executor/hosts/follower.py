@@ -2,8 +2,6 @@
 
 import functools
 import logging
-import os
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from tensoryard.api.executor.v1.slice_pb2 import SliceFrame
-from tensoryard.errors import FailedPrecondition, Reason
+from tensoryard.errors import FailedPrecondition, Reason, first_line
 from tensoryard.executor import arrays, layout, metrics
 from tensoryard.executor.hosts import link
 
@@ -22,14 +20,20 @@ _log = logging.getLogger(__name__)
 
 
 class Follower:
-    """Also this host's servicer, which sends every caller to host 0."""
+    """Obeys host 0. It is also this host's servicer, which sends every caller there."""
 
-    def __init__(self, leader: link.Link, devices: Sequence[Any]) -> None:
-        self._leader, self._closed = leader, False
-        self._mesh_of = functools.cache(functools.partial(layout.arrange, devices))
+    def __init__(self, leader: link.Link, index: int) -> None:
+        self._leader, self._index = leader, index
+        self._devices: Sequence[Any] = ()
+        self._mesh_of = functools.cache(lambda sizes: layout.arrange(self._devices, sizes))
         self._held: dict[int, Any] = {}
-        self._in_order = ThreadPoolExecutor(1, thread_name_prefix="run")
-        self._compilers = ThreadPoolExecutor(2, thread_name_prefix="compile")
+        self._leaving, self._left = False, threading.Event()
+        # Host 0 waits for each reply before it uses a result, so only `forget` needs an order.
+        self._in_order = ThreadPoolExecutor(1, thread_name_prefix="transfer")
+        self._pools = {
+            "run": ThreadPoolExecutor(1, thread_name_prefix="run"),
+            "compile": ThreadPoolExecutor(2, thread_name_prefix="compile"),
+        }
         metrics.RESIDENT_WEIGHT_BYTES.set_function(self._held_bytes)
         threading.Thread(target=self._listen, name="slice", daemon=True).start()
 
@@ -37,44 +41,58 @@ class Follower:
         def refuse(*_: object) -> NoReturn:
             raise FailedPrecondition(
                 Reason.BAD_CONFIGURATION,
-                f"This is host {jax.process_index()} of a slice. Connect to host 0.",
+                f"This is host {self._index} of a slice. Connect to host 0.",
             )
 
         return refuse
 
+    def report_ready(self, devices: Sequence[Any]) -> None:
+        self._devices = devices
+        self._send(SliceFrame(ready=link.readiness(devices)))
+
+    def report_failure(self, error: Exception) -> None:
+        """Tells host 0 why this host cannot start."""
+        self._leaving = True
+        self._send(SliceFrame(ready=SliceFrame.Ready(failure=first_line(error) or repr(error))))
+
     def close(self) -> None:
-        self._closed = True
-        self._leader.close()
+        """Stays until host 0 has saved the trainers that this host has a part of."""
+        self._leaving = True
+        self._send(SliceFrame(leaving=True))
+        self._left.wait()
+
+    def _send(self, frame: SliceFrame, payload: Sequence[memoryview] = ()) -> None:
+        with suppress(OSError):  # `_listen` reports it.
+            self._leader.send(frame, payload)
 
     def _listen(self) -> None:
         try:
             while True:
                 frame, payload = self._leader.receive()
                 self._in_order.submit(self._drop, frame.forget)
-                pool = self._compilers if frame.HasField("compile") else self._in_order
+                pool = self._pools.get(frame.WhichOneof("body") or "", self._in_order)
                 pool.submit(self._answer, frame, payload)
                 del payload
-        except OSError as error:
-            if not self._closed:
-                # JAX cannot join a new slice in this process, so whatever started it must again.
-                _log.error("slice ended", extra={"cause": f"host 0 is gone ({error})"})
-                sys.stderr.flush()
-                os._exit(1)
+        except Exception as error:
+            if not self._leaving:
+                link.exit_host(f"host 0 is gone ({error})")
+            self._left.set()
 
     def _drop(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             self._held.pop(number, None)
 
-    def _answer(self, frame: SliceFrame, payload: memoryview) -> None:
+    def _answer(self, frame: SliceFrame, payload: memoryview | None) -> None:
         reply = SliceFrame(number=frame.number, done="")
         data: list[memoryview] = []
         try:
+            if payload is None:
+                raise MemoryError(f"no room to receive {frame.payload_bytes} bytes")
             data = self._obey(frame, payload)
         except Exception as error:  # Host 0 decides what comes of it.
             _log.exception("command failed")
-            reply.done = f"{type(error).__name__}: {str(error)[:1000]}"
-        with suppress(OSError):  # `_listen` reports it.
-            self._leader.send(reply, data)
+            reply.done = link.cause_of(error)
+        self._send(reply, data)
 
     def _obey(self, frame: SliceFrame, payload: memoryview) -> list[memoryview]:
         match frame.WhichOneof("body"):
@@ -88,11 +106,14 @@ class Follower:
             case "put":
                 shape = tuple(frame.put.shape)
                 sharding = link.sharding_of(frame.put.split, self._mesh_of)
-                parts = link.regions(sharding, shape, jax.process_index())
+                parts = link.regions(sharding, shape, self._devices[0].client.process_index())
                 shards = link.unpack(payload, parts, jnp.dtype(frame.put.dtype))
                 self._held[frame.put.id] = jax.make_array_from_callback(
                     shape, sharding, lambda index: shards[link.region(index or (), shape)]
                 )
+            case "prepare":
+                arguments = (self._held[number] for number in frame.prepare.arguments)
+                link.check_startable(self._devices, arguments, frame.prepare.scratch_bytes)
             case "run":
                 results = self._held[frame.run.executable](
                     *(self._held[number] for number in frame.run.arguments)

@@ -1,32 +1,44 @@
 """The connection between host 0 and another host, and what both do alike."""
 
+import logging
 import math
+import os
 import socket
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tensoryard.api.executor.v1.slice_pb2 import SliceFrame
+from tensoryard.errors import first_line
 from tensoryard.executor import arrays, layout
 from tensoryard.rpc import chunks, link
 
 Region = tuple[tuple[int, int], ...]
 
+OUT_OF_MEMORY = "RESOURCE_EXHAUSTED"  # XLA's word, by which host 0 knows the failure
+_SKIPPED_AT_ONCE = 2**16
+
+_log = logging.getLogger(__name__)
+
 
 class Link:
-    """Sends heartbeats, and takes `patience` seconds of silence for a lost host."""
+    """Frames to and from another host, which is lost after `patience` seconds of silence."""
 
     def __init__(self, connection: socket.socket, patience: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(patience)
         self._socket, self._stream = connection, connection.makefile("rb")
         self._sending, self._closed = threading.Lock(), threading.Event()
-        threading.Thread(target=self._beat, args=[patience / 10], daemon=True).start()
+        self._patience = patience
+
+    def start_heartbeats(self) -> None:
+        threading.Thread(target=self._beat, args=[self._patience / 10], daemon=True).start()
 
     def send(self, frame: SliceFrame, payload: Sequence[bytes | memoryview] = ()) -> None:
         frame.payload_bytes = sum(map(len, payload))
@@ -37,13 +49,24 @@ class Link:
                 for start in range(0, len(part), chunks.CHUNK_BYTES):
                     self._socket.sendall(memoryview(part)[start : start + chunks.CHUNK_BYTES])
 
-    def receive(self) -> tuple[SliceFrame, memoryview]:
-        """The next frame that is no heartbeat. Raises OSError when the peer is lost."""
-        while not (frame := link.read(self._stream, SliceFrame)).WhichOneof("body"):
+    def read_frame(self) -> SliceFrame:
+        """The next frame, and no payload: all that is taken from a peer before it is trusted."""
+        return link.read(self._stream, SliceFrame)
+
+    def receive(self) -> tuple[SliceFrame, memoryview | None]:
+        """The next frame that is no heartbeat, and its payload, unless there is no memory for it.
+
+        Raises OSError when the peer is lost.
+        """
+        while not (frame := self.read_frame()).WhichOneof("body"):
             pass
-        payload = arrays.host_buffer(frame.payload_bytes)
-        if payload and self._stream.readinto(payload) != len(payload):
-            raise ConnectionError("the connection closed")
+        try:
+            payload = arrays.host_buffer(frame.payload_bytes)
+        except MemoryError:
+            for left in range(frame.payload_bytes, 0, -_SKIPPED_AT_ONCE):
+                self._read_into(memoryview(bytearray(min(left, _SKIPPED_AT_ONCE))))
+            return frame, None
+        self._read_into(payload)
         return frame, payload
 
     def close(self) -> None:
@@ -51,10 +74,47 @@ class Link:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
+    def _read_into(self, memory: memoryview) -> None:
+        if memory and self._stream.readinto(memory) != len(memory):
+            raise ConnectionError("the connection closed")
+
     def _beat(self, seconds: float) -> None:
         with suppress(OSError):  # `receive` reports it.
             while not self._closed.wait(seconds):
                 self.send(SliceFrame())
+
+
+def exit_host(cause: str) -> NoReturn:
+    """JAX can neither leave a slice nor join another, so whatever started this must again."""
+    _log.error("slice ended", extra={"cause": cause})
+    os._exit(1)
+
+
+def cause_of(error: BaseException) -> str:
+    kind = OUT_OF_MEMORY if isinstance(error, MemoryError) else type(error).__name__
+    return f"{kind}: {first_line(error)}"
+
+
+def readiness(devices: Sequence[Any]) -> SliceFrame.Ready:
+    """What this host tells host 0 about the slice's `devices`."""
+    first, counts = devices[0], Counter(device.process_index for device in devices)
+    return SliceFrame.Ready(
+        process=first.client.process_index(),
+        devices=f"{' + '.join(map(str, counts.values()))} of {first.device_kind}",
+    )
+
+
+def check_startable(devices: Sequence[Any], arguments: Iterable[Any], scratch_bytes: int) -> None:
+    """Raises if a run would fail to start on this host, and leave the others waiting for it."""
+    if any(array.is_deleted() for array in arguments):
+        raise RuntimeError("an argument went to a run that failed")
+    own = [device for device in devices if device.process_index == device.client.process_index()]
+    if own[0].platform == "cpu":
+        np.empty(scratch_bytes * len(own), np.uint8)  # It is never touched, so it costs nothing.
+    for stats in (device.memory_stats() or {} for device in own):
+        limit = stats.get("bytes_limit")
+        if limit and stats["bytes_in_use"] + scratch_bytes > limit:
+            raise MemoryError(f"a device lacks {scratch_bytes} free bytes")
 
 
 def describe(sharding: Any) -> SliceFrame.Split:

@@ -70,8 +70,8 @@ class TrainingServicer:
     def DeleteTrainer(
         self, request: pb.DeleteTrainerRequest, call: Call
     ) -> pb.DeleteTrainerResponse:
-        self._trainers.delete(request.session_id, request.trainer_id, call)
-        return pb.DeleteTrainerResponse()
+        saved = self._trainers.delete(request.session_id, request.trainer_id, request.discard, call)
+        return pb.DeleteTrainerResponse(autosave=saved)
 
     def CreateSnapshot(
         self, request: pb.CreateSnapshotRequest, call: Call

@@ -1,11 +1,12 @@
 """Each principal's snapshots. Unlike the disk cache, they are synced and never evicted."""
 
+import fcntl
 import re
-import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.errors import (
@@ -33,10 +34,11 @@ _FILES = f"[0-9a-f]*{_SUFFIX}"  # each named by its snapshot's name in hex
 
 
 class Snapshots:
+    """The snapshots under `directory`, which several private executors may share at one time."""
+
     def __init__(self, directory: DataDirectory, quota_bytes: int) -> None:
         self._directory, self._quota_bytes = directory, quota_bytes
         self._root = directory.root / "snapshots"
-        self._lock = threading.Lock()
         self._writing = Counter[Path]()  # bytes, by folder
         self._deletions = Recent[bool](1024)
 
@@ -46,8 +48,22 @@ class Snapshots:
     def exists(self, principal: str, name: str) -> bool:
         return self._path(principal, name).exists()
 
+    def would_lose(self, principal: str, trainer: Trainer) -> bool:
+        """Whether freeing a trainer would lose training: since its last snapshot, or in one that
+        has been deleted or overwritten.
+        """
+        if trainer.unsaved or not trainer.record.name:
+            return trainer.unsaved
+        with suppress(Error), self.open(principal, trainer.record.name) as reader:
+            return reader.record.create_time != trainer.record.create_time
+        return True
+
     def save(
-        self, principal: str, trainer: Trainer, request: pb.CreateSnapshotRequest
+        self,
+        principal: str,
+        trainer: Trainer,
+        request: pb.CreateSnapshotRequest,
+        within_quota: bool = True,
     ) -> pb.Snapshot:
         path = self._path(principal, request.name)
         validate.check_count(request.notes, MAX_NOTES_LENGTH, "characters of notes")
@@ -55,16 +71,18 @@ class Snapshots:
             return earlier
         record, listing = pb.Snapshot(), list(trainer.listing())
         record.CopyFrom(trainer.record)
-        record.request_id, record.notes = request.request_id, request.notes
+        record.name, record.request_id = request.name, request.request_id
+        record.notes = request.notes
         record.create_time.GetCurrentTime()
         size = sum(tensors.size_bytes(tensor.weight.spec) for tensor in listing)
-        with self._room(path, size), atomic.scratch_file(self._directory.scratch) as (file, draft):
+        with self._room(path, size, within_quota), self._draft() as (file, draft):
             snapshot_file.write(file, record, listing, trainer.read)
-            record.name, record.size_bytes = request.name, draft.stat().st_size
-            with self._lock:
+            record.size_bytes = draft.stat().st_size
+            with self._locked():
                 self._made_by(principal, request)  # Another trainer may have taken the name.
                 atomic.publish(draft, path)
-        trainer.unsaved = False
+        trainer.unsaved, trainer.record.name = False, record.name
+        trainer.record.create_time.CopyFrom(record.create_time)
         return record
 
     @contextmanager
@@ -94,7 +112,7 @@ class Snapshots:
 
     def delete(self, principal: str, name: str, request_id: str) -> None:
         path = self._path(principal, name)
-        with self._lock:
+        with self._locked():
             if request_id and self._deletions.get((path, request_id)):
                 return
             if not path.exists():
@@ -117,13 +135,37 @@ class Snapshots:
         )
 
     @contextmanager
-    def _room(self, path: Path, size: int) -> Iterator[None]:
-        with self._lock:
+    def _locked(self) -> Iterator[None]:
+        """Keeps out other threads and other processes."""
+        atomic.make_folder(self._root)
+        with (self._root / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    @contextmanager
+    def _draft(self) -> Iterator[tuple[BinaryIO, Path]]:
+        """A file to write. Its lock tells it from those that a killed executor left, which go."""
+        drafts = self._root / "drafts"
+        with ExitStack() as stack:
+            with self._locked():
+                atomic.make_folder(drafts)
+                for other in drafts.iterdir():
+                    with suppress(BlockingIOError, FileNotFoundError), other.open("r+b") as left:
+                        fcntl.flock(left, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        other.unlink()
+                file, path = stack.enter_context(atomic.scratch_file(drafts))
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield file, path
+
+    @contextmanager
+    def _room(self, path: Path, size: int, within_quota: bool) -> Iterator[None]:
+        with self._locked():
             others = _sizes(path.parent, _FILES)
             others.pop(path, None)
-            validate.check_count(range(len(others) + 1), MAX_SNAPSHOTS, "snapshots")
+            if within_quota:
+                validate.check_count(range(len(others) + 1), MAX_SNAPSHOTS, "snapshots")
             used = sum(others.values()) + self._writing[path.parent]
-            if used + size > self._quota_bytes:
+            if within_quota and used + size > self._quota_bytes:
                 raise ResourceExhausted(
                     Reason.STORAGE_FULL,
                     f"A snapshot of {format_size(size)} does not fit: yours take "
@@ -135,7 +177,7 @@ class Snapshots:
         try:
             yield
         finally:
-            with self._lock:
+            with self._locked():
                 self._writing[path.parent] -= size
 
     def _folder(self, principal: str) -> Path:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -41,7 +42,7 @@ class Trainer:
     """Hold `lock` for any use.
 
     Attributes:
-        record: All of its state that is no tensor.
+        record: All of its state that is no tensor, with the name and time of its last snapshot.
         tensors: Its parameters and buffers, by name.
         unsaved: Whether it has trained since it was created or last saved.
     """
@@ -72,12 +73,12 @@ class Trainer:
         """Brings tensors to the devices, within the budget."""
         weights = [names.describe(name, self.tensors) for name in wanted]
         sizes = [shard_bytes(self.layout.weight(weight)) for weight in weights]
-        self._residency.pin(sum(sizes), self.layout, call)
+        self._residency.pin(sum(sizes), call)
         self._pinned_bytes += sum(sizes)
         try:
             for weight in weights:
                 call.check()
-                self._state[weight.name] = make(weight)
+                self._state[weight.name] = self._residency.allocating(partial(make, weight))
         except BaseException:
             for name in wanted:
                 self._state.pop(name, None)
@@ -159,14 +160,16 @@ class Trainer:
         (inputs, rows), state = given, self._state
         drawn = blake3(f"{self.record.seed} {self.record.step}".encode()).digest(8)
         seed = executable.seed_words(int.from_bytes(drawn))
+        working_bytes = compiled.working_bytes - self.layout.in_place_bytes(inputs)
         with (
-            self._residency.holding(step.constants, compiled.working_bytes, call, timings) as fixed,
+            self._residency.holding(step.constants, working_bytes, call, timings) as fixed,
             capture.step(call, "TrainStep" if step.trained else "Execute", compiled),
         ):
             call.check()
             began = time.perf_counter()
             written, read = ([state[name] for name in part] for part in (plan.written, plan.read))
-            result, error = compiled.attempt(written, read, fixed, inputs, seed, rows)
+            attempt = partial(compiled.attempt, written, read, fixed, inputs, seed, rows)
+            result, error = self._residency.allocating(attempt, repeatable=lambda: self.intact)
             timings.run_seconds = time.perf_counter() - began
         metrics.RUN_SECONDS.observe(timings.run_seconds)
         state.update(zip(plan.written, result[0], strict=True))

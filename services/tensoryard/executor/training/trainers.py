@@ -5,13 +5,22 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import jax
 
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import Weight
-from tensoryard.errors import Error, FailedPrecondition, InvalidArgument, Reason, StateLost
+from tensoryard.errors import (
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    Reason,
+    ResourceExhausted,
+    StateLost,
+    Unavailable,
+    first_line,
+)
 from tensoryard.executor import arrays
 from tensoryard.executor.hardware import Hardware
 from tensoryard.executor.residency import Residency
@@ -30,6 +39,8 @@ _log = logging.getLogger(__name__)
 
 
 class Trainers:
+    """All trainers of the executor. None is freed with unsaved training unless its owner asks."""
+
     def __init__(
         self, hardware: Hardware, residency: Residency, weights: Weights, snapshots: Snapshots
     ) -> None:
@@ -71,34 +82,74 @@ class Trainers:
             trainer.used_at = time.monotonic()
             trainer.lock.release()
 
-    def delete(self, session_id: str, trainer_id: str, call: Call) -> None:
-        try:
-            with self.use(session_id, trainer_id, call):
-                self._remove((call.principal, session_id, trainer_id))
-        except StateLost:
-            pass
+    def delete(self, session_id: str, trainer_id: str, discard: bool, call: Call) -> str:
+        """Returns the name of the trainer's autosave, or "" if it has none."""
+        key = call.principal, session_id, trainer_id
+        with suppress(StateLost), self.use(session_id, trainer_id, call) as trainer:
+            if discard:
+                self._remove(key)
+            else:
+                self._retire(key, trainer)
+        return self._found_autosave(key)
 
     def delete_all(self, session_id: str, call: Call) -> None:
+        failures = []
         for principal, session, trainer_id in list(self._trainers):
             if (principal, session) == (call.principal, session_id):
-                self.delete(session_id, trainer_id, call)
+                try:
+                    self.delete(session_id, trainer_id, False, call)
+                except Error as error:
+                    failures.append(error)
+        if failures:
+            raise failures[0]
 
-    def retire(self, idle_seconds: float) -> None:
-        """Frees the trainers that have been idle this long, once what is unsaved is on disk."""
+    def retire_idle(self, idle_seconds: float) -> None:
+        """Saves and frees the trainers that have been idle this long."""
         for key, trainer in list(self._trainers.items()):
             if time.monotonic() - trainer.used_at < idle_seconds or not trainer.lock.acquire(False):
                 continue
             try:
-                if self._trainers.get(key) is trainer:
-                    if trainer.unsaved:
-                        request = pb.CreateSnapshotRequest(name=_autosave(key), overwrite=True)
-                        self._snapshots.save(key[0], trainer, request)
-                    self._remove(key)
-            except (Error, OSError) as error:
+                self._retire(key, trainer)
+            except Error as error:
                 _log.warning("idle trainer not saved, so kept", extra={"error": str(error)})
                 trainer.used_at = time.monotonic()
             finally:
                 trainer.lock.release()
+
+    def retire_all(self) -> None:
+        """Saves and frees every trainer as the executor or its slice stops.
+
+        This is their last chance, so it waits for running steps, and it may pass the quota.
+        """
+        for key, trainer in sorted(self._trainers.items(), key=lambda item: item[1].lock.locked()):
+            try:
+                with trainer.lock:
+                    self._retire(key, trainer, within_quota=False)
+            except Error as error:
+                _log.error("trainer not saved", extra={"error": str(error)})
+
+    def _retire(self, key: _Key, trainer: Trainer, within_quota: bool = True) -> None:
+        """Frees a locked trainer, once its training is on disk."""
+        if self._trainers.get(key) is not trainer:
+            return
+        try:
+            if self._snapshots.would_lose(key[0], trainer):
+                request = pb.CreateSnapshotRequest(name=_autosave(key), overwrite=True)
+                self._snapshots.save(key[0], trainer, request, within_quota)
+                _log.info("trainer saved", extra={"snapshot": request.name})
+        except Exception as error:
+            if trainer.intact and not isinstance(error, Unavailable):
+                raise ResourceExhausted(
+                    Reason.STORAGE_FULL,
+                    f"The trainer stays open, as its training cannot be saved "
+                    f"({first_line(error).rstrip('.')}). Make room, download its state, or close "
+                    "it with discard=True.",
+                ) from None
+            self._remove(key)
+            raise Unavailable(
+                Reason.HOST_LOST, "The trainer was not saved, as a lost host had a part of it."
+            ) from None
+        self._remove(key)
 
     def _create(self, key: _Key, request: pb.CreateTrainerRequest, call: Call) -> None:
         layout = self._hardware.layout(request.mesh)
@@ -132,7 +183,7 @@ class Trainers:
             for weight in (tensor.weight for tensor in state):
                 if names.describe(weight.name, trainer.tensors).spec != weight.spec:
                     raise _bad(f"{weight.name!r} has another type or shape than its parameter")
-            self.delete(request.session_id, request.replaces, call)
+            self.delete(request.session_id, request.replaces, True, call)
             stack.enter_context(trainer.lock)
             if self._register(key, trainer):
                 try:
@@ -156,15 +207,19 @@ class Trainers:
     def _lost(
         self, key: _Key, cause: str = "it was closed or idle too long, or the executor restarted"
     ) -> StateLost:
-        saved = _ID.fullmatch(key[2]) and self._snapshots.exists(key[0], _autosave(key))
+        saved = self._found_autosave(key)
         remedy = "Go on from a snapshot, with trainer.restore(name)."
         if saved:
-            remedy = f"It was saved first: call trainer.restore({_autosave(key)!r})."
+            remedy = f"It was saved first: call trainer.restore({saved!r})."
         return StateLost(
             Reason.STATE_LOST,
             f"The trainer's state is no longer on the executor: {cause}. {remedy}",
-            {"snapshot": _autosave(key)} if saved else {},
+            {"snapshot": saved} if saved else {},
         )
+
+    def _found_autosave(self, key: _Key) -> str:
+        exists = _ID.fullmatch(key[2]) and self._snapshots.exists(key[0], _autosave(key))
+        return _autosave(key) if exists else ""
 
 
 def _autosave(key: _Key) -> str:

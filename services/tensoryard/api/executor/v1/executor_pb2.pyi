@@ -65,7 +65,9 @@ class Device(google.protobuf.message.Message):
     kind: builtins.str
     """The model, such as "TPU v6 lite"."""
     memory_bytes: builtins.int
-    """The device's memory, in bytes. For a CPU, that of the host or its container."""
+    """The memory that JAX may use on the device, in bytes. For a CPU, that of the host or its
+    container, less what the executor's process needs.
+    """
     budget_bytes: builtins.int
     """How much of it programs, trainers and handles may use, in bytes. Only the first device has
     this, as every mesh includes it and no other device holds more.
@@ -73,7 +75,7 @@ class Device(google.protobuf.message.Message):
     used_bytes: builtins.int
     """How much of the budget they use now, for all principals, in bytes."""
     host: builtins.int
-    """The index of the host that it is attached to."""
+    """The `--host-index` of the host that it is attached to."""
     def __init__(
         self,
         *,

@@ -251,7 +251,8 @@ class ExecutorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CloseSession(self, request, context):
-        """Frees all the tensors and trainers of a session. An unknown session is ignored.
+        """Frees all the tensors of a session, and its trainers as `DeleteTrainer` does. An unknown
+        session is ignored.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -286,7 +287,8 @@ class ExecutorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteTrainer(self, request, context):
-        """Frees a trainer's state, saved or not.
+        """Frees a trainer's state, after saving training that no snapshot holds. If that cannot be saved,
+        the trainer stays, and the call fails with `STORAGE_FULL`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

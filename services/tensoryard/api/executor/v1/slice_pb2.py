@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tensoryard/executor/v1/slice.proto\x12\x16tensoryard.executor.v1\"\xec\x05\n\nSliceFrame\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x15\n\rpayload_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06\x66orget\x18\x03 \x03(\x04\x12\x39\n\x05hello\x18\x04 \x01(\x0b\x32(.tensoryard.executor.v1.SliceFrame.HelloH\x00\x12=\n\x07\x63ompile\x18\x05 \x01(\x0b\x32*.tensoryard.executor.v1.SliceFrame.CompileH\x00\x12\x35\n\x03put\x18\x06 \x01(\x0b\x32&.tensoryard.executor.v1.SliceFrame.PutH\x00\x12\x35\n\x03run\x18\x07 \x01(\x0b\x32&.tensoryard.executor.v1.SliceFrame.RunH\x00\x12\x0f\n\x05\x66\x65tch\x18\x08 \x01(\x04H\x00\x12\x0e\n\x04\x64one\x18\t \x01(\tH\x00\x1a\'\n\x05Hello\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x10\n\x08versions\x18\x02 \x01(\t\x1a#\n\x05Split\x12\x0c\n\x04mesh\x18\x01 \x03(\r\x12\x0c\n\x04\x61xes\x18\x02 \x03(\t\x1a\x9e\x01\n\x07\x43ompile\x12\n\n\x02id\x18\x01 \x01(\x04\x12;\n\targuments\x18\x02 \x03(\x0b\x32(.tensoryard.executor.v1.SliceFrame.Split\x12\x39\n\x07results\x18\x03 \x03(\x0b\x32(.tensoryard.executor.v1.SliceFrame.Split\x12\x0f\n\x07\x64onated\x18\x04 \x03(\r\x1ah\n\x03Put\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x37\n\x05split\x18\x04 \x01(\x0b\x32(.tensoryard.executor.v1.SliceFrame.Split\x1a=\n\x03Run\x12\x12\n\nexecutable\x18\x01 \x01(\x04\x12\x11\n\targuments\x18\x02 \x03(\x04\x12\x0f\n\x07results\x18\x03 \x03(\x04\x42\x06\n\x04\x62odyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tensoryard/executor/v1/slice.proto\x12\x16tensoryard.executor.v1\"\x88\x08\n\nSliceFrame\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x15\n\rpayload_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06\x66orget\x18\x03 \x03(\x04\x12\x39\n\x05hello\x18\x04 \x01(\x0b\x32(.tensoryard.executor.v1.SliceFrame.HelloH\x00\x12=\n\x07\x63ompile\x18\x05 \x01(\x0b\x32*.tensoryard.executor.v1.SliceFrame.CompileH\x00\x12\x35\n\x03put\x18\x06 \x01(\x0b\x32&.tensoryard.executor.v1.SliceFrame.PutH\x00\x12\x35\n\x03run\x18\x07 \x01(\x0b\x32&.tensoryard.executor.v1.SliceFrame.RunH\x00\x12\x0f\n\x05\x66\x65tch\x18\x08 \x01(\x04H\x00\x12\x0e\n\x04\x64one\x18\t \x01(\tH\x00\x12\x0f\n\x05nonce\x18\n \x01(\x0cH\x00\x12\x0f\n\x05proof\x18\x0b \x01(\x0cH\x00\x12\x39\n\x05ready\x18\x0c \x01(\x0b\x32(.tensoryard.executor.v1.SliceFrame.ReadyH\x00\x12\x39\n\x07prepare\x18\r \x01(\x0b\x32&.tensoryard.executor.v1.SliceFrame.RunH\x00\x12\x11\n\x07leaving\x18\x0e \x01(\x08H\x00\x1a\x45\n\x05Hello\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x10\n\x08versions\x18\x02 \x01(\t\x12\r\n\x05nonce\x18\x03 \x01(\x0c\x12\r\n\x05hosts\x18\x04 \x01(\r\x1a:\n\x05Ready\x12\x0f\n\x07process\x18\x01 \x01(\r\x12\x0f\n\x07\x64\x65vices\x18\x02 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x1a#\n\x05Split\x12\x0c\n\x04mesh\x18\x01 \x03(\r\x12\x0c\n\x04\x61xes\x18\x02 \x03(\t\x1a\x9e\x01\n\x07\x43ompile\x12\n\n\x02id\x18\x01 \x01(\x04\x12;\n\targuments\x18\x02 \x03(\x0b\x32(.tensoryard.executor.v1.SliceFrame.Split\x12\x39\n\x07results\x18\x03 \x03(\x0b\x32(.tensoryard.executor.v1.SliceFrame.Split\x12\x0f\n\x07\x64onated\x18\x04 \x03(\r\x1ah\n\x03Put\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x37\n\x05split\x18\x04 \x01(\x0b\x32(.tensoryard.executor.v1.SliceFrame.Split\x1aT\n\x03Run\x12\x12\n\nexecutable\x18\x01 \x01(\x04\x12\x11\n\targuments\x18\x02 \x03(\x04\x12\x0f\n\x07results\x18\x03 \x03(\x04\x12\x15\n\rscratch_bytes\x18\x04 \x01(\x04\x42\x06\n\x04\x62odyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,15 +32,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensoryard.api.executor.v1.
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SLICEFRAME']._serialized_start=63
-  _globals['_SLICEFRAME']._serialized_end=811
-  _globals['_SLICEFRAME_HELLO']._serialized_start=397
-  _globals['_SLICEFRAME_HELLO']._serialized_end=436
-  _globals['_SLICEFRAME_SPLIT']._serialized_start=438
-  _globals['_SLICEFRAME_SPLIT']._serialized_end=473
-  _globals['_SLICEFRAME_COMPILE']._serialized_start=476
-  _globals['_SLICEFRAME_COMPILE']._serialized_end=634
-  _globals['_SLICEFRAME_PUT']._serialized_start=636
-  _globals['_SLICEFRAME_PUT']._serialized_end=740
-  _globals['_SLICEFRAME_RUN']._serialized_start=742
-  _globals['_SLICEFRAME_RUN']._serialized_end=803
+  _globals['_SLICEFRAME']._serialized_end=1095
+  _globals['_SLICEFRAME_HELLO']._serialized_start=568
+  _globals['_SLICEFRAME_HELLO']._serialized_end=637
+  _globals['_SLICEFRAME_READY']._serialized_start=639
+  _globals['_SLICEFRAME_READY']._serialized_end=697
+  _globals['_SLICEFRAME_SPLIT']._serialized_start=699
+  _globals['_SLICEFRAME_SPLIT']._serialized_end=734
+  _globals['_SLICEFRAME_COMPILE']._serialized_start=737
+  _globals['_SLICEFRAME_COMPILE']._serialized_end=895
+  _globals['_SLICEFRAME_PUT']._serialized_start=897
+  _globals['_SLICEFRAME_PUT']._serialized_end=1001
+  _globals['_SLICEFRAME_RUN']._serialized_start=1003
+  _globals['_SLICEFRAME_RUN']._serialized_end=1087
 # @@protoc_insertion_point(module_scope)

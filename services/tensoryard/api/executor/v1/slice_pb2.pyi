@@ -20,6 +20,9 @@ class SliceFrame(google.protobuf.message.Message):
     Each other host dials host 0 on the port after the coordinator's. A frame is a 4-byte big-endian
     length and a `SliceFrame`, followed by `payload_bytes` of raw data. A frame with no `body` is a
     heartbeat.
+
+    A link opens with `hello`, host 0's `nonce`, the other host's `proof` and host 0's `proof`. Host 0
+    sends `done` when all have joined, or with a cause to refuse one. Each then sends `ready`.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -32,17 +35,49 @@ class SliceFrame(google.protobuf.message.Message):
 
         HOST_FIELD_NUMBER: builtins.int
         VERSIONS_FIELD_NUMBER: builtins.int
+        NONCE_FIELD_NUMBER: builtins.int
+        HOSTS_FIELD_NUMBER: builtins.int
         host: builtins.int
         """The host's index."""
         versions: builtins.str
         """Its versions of Tensoryard and JAX."""
+        nonce: builtins.bytes
+        """Random bytes, which the proofs cover."""
+        hosts: builtins.int
+        """How many hosts it takes the slice to have."""
         def __init__(
             self,
             *,
             host: builtins.int = ...,
             versions: builtins.str = ...,
+            nonce: builtins.bytes = ...,
+            hosts: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["host", b"host", "versions", b"versions"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["host", b"host", "hosts", b"hosts", "nonce", b"nonce", "versions", b"versions"]) -> None: ...
+
+    @typing.final
+    class Ready(google.protobuf.message.Message):
+        """What a host has found in JAX."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        PROCESS_FIELD_NUMBER: builtins.int
+        DEVICES_FIELD_NUMBER: builtins.int
+        FAILURE_FIELD_NUMBER: builtins.int
+        process: builtins.int
+        """Its `jax.process_index()`. A TPU assigns that by its wiring, whatever the host's index."""
+        devices: builtins.str
+        """The kind and the number of the slice's devices, in words."""
+        failure: builtins.str
+        """Why it cannot start, if it cannot."""
+        def __init__(
+            self,
+            *,
+            process: builtins.int = ...,
+            devices: builtins.str = ...,
+            failure: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["devices", b"devices", "failure", b"failure", "process", b"process"]) -> None: ...
 
     @typing.final
     class Split(google.protobuf.message.Message):
@@ -144,8 +179,11 @@ class SliceFrame(google.protobuf.message.Message):
         EXECUTABLE_FIELD_NUMBER: builtins.int
         ARGUMENTS_FIELD_NUMBER: builtins.int
         RESULTS_FIELD_NUMBER: builtins.int
+        SCRATCH_BYTES_FIELD_NUMBER: builtins.int
         executable: builtins.int
         """The executable's id."""
+        scratch_bytes: builtins.int
+        """What it takes on each device beyond its arguments, in bytes."""
         @property
         def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
             """The ids of the arguments."""
@@ -160,8 +198,9 @@ class SliceFrame(google.protobuf.message.Message):
             executable: builtins.int = ...,
             arguments: collections.abc.Iterable[builtins.int] | None = ...,
             results: collections.abc.Iterable[builtins.int] | None = ...,
+            scratch_bytes: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "executable", b"executable", "results", b"results"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "executable", b"executable", "results", b"results", "scratch_bytes", b"scratch_bytes"]) -> None: ...
 
     NUMBER_FIELD_NUMBER: builtins.int
     PAYLOAD_BYTES_FIELD_NUMBER: builtins.int
@@ -172,6 +211,11 @@ class SliceFrame(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
+    PROOF_FIELD_NUMBER: builtins.int
+    READY_FIELD_NUMBER: builtins.int
+    PREPARE_FIELD_NUMBER: builtins.int
+    LEAVING_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Pairs a command with its `done`."""
     payload_bytes: builtins.int
@@ -180,6 +224,12 @@ class SliceFrame(google.protobuf.message.Message):
     """Reply with this host's shards of the array of this id, as the payload."""
     done: builtins.str
     """The reply to a command: empty after success, and otherwise the cause of the failure."""
+    nonce: builtins.bytes
+    """Random bytes, which the proofs cover."""
+    proof: builtins.bytes
+    """An HMAC of the sender's role, the `hello` and host 0's `nonce`, under the slice's secret."""
+    leaving: builtins.bool
+    """The host has been told to stop, and stays until host 0 has saved its trainers."""
     @property
     def forget(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Arrays and executables to drop first."""
@@ -200,6 +250,14 @@ class SliceFrame(google.protobuf.message.Message):
     def run(self) -> global___SliceFrame.Run:
         """Run an executable."""
 
+    @property
+    def ready(self) -> global___SliceFrame.Ready:
+        """The host has started its devices, or has failed to."""
+
+    @property
+    def prepare(self) -> global___SliceFrame.Run:
+        """Fail unless this run could start now. No host starts a run that another cannot join."""
+
     def __init__(
         self,
         *,
@@ -212,9 +270,14 @@ class SliceFrame(google.protobuf.message.Message):
         run: global___SliceFrame.Run | None = ...,
         fetch: builtins.int = ...,
         done: builtins.str = ...,
+        nonce: builtins.bytes = ...,
+        proof: builtins.bytes = ...,
+        ready: global___SliceFrame.Ready | None = ...,
+        prepare: global___SliceFrame.Run | None = ...,
+        leaving: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "compile", b"compile", "done", b"done", "fetch", b"fetch", "hello", b"hello", "put", b"put", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "compile", b"compile", "done", b"done", "fetch", b"fetch", "forget", b"forget", "hello", b"hello", "number", b"number", "payload_bytes", b"payload_bytes", "put", b"put", "run", b"run"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "compile", "put", "run", "fetch", "done"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "compile", b"compile", "done", b"done", "fetch", b"fetch", "hello", b"hello", "leaving", b"leaving", "nonce", b"nonce", "prepare", b"prepare", "proof", b"proof", "put", b"put", "ready", b"ready", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "compile", b"compile", "done", b"done", "fetch", b"fetch", "forget", b"forget", "hello", b"hello", "leaving", b"leaving", "nonce", b"nonce", "number", b"number", "payload_bytes", b"payload_bytes", "prepare", b"prepare", "proof", b"proof", "put", b"put", "ready", b"ready", "run", b"run"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "compile", "put", "run", "fetch", "done", "nonce", "proof", "ready", "prepare", "leaving"] | None: ...
 
 global___SliceFrame = SliceFrame

@@ -147,7 +147,7 @@ class CreateTrainerRequest(google.protobuf.message.Message):
     parameters and buffers as `state`.
     """
     replaces: builtins.str
-    """A trainer to delete first, once the rest of this request has been checked."""
+    """A trainer to delete first, saved or not, once the rest of this request has been checked."""
     step: builtins.int
     """The step to count from."""
     @property
@@ -614,20 +614,24 @@ class DeleteTrainerRequest(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
     TRAINER_ID_FIELD_NUMBER: builtins.int
+    DISCARD_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Names the call. A repeat is safe with or without it."""
     session_id: builtins.str
     """The trainer's session."""
     trainer_id: builtins.str
     """The trainer. An unknown one is ignored."""
+    discard: builtins.bool
+    """Throw away training that no snapshot holds, in place of saving it."""
     def __init__(
         self,
         *,
         request_id: builtins.str = ...,
         session_id: builtins.str = ...,
         trainer_id: builtins.str = ...,
+        discard: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["request_id", b"request_id", "session_id", b"session_id", "trainer_id", b"trainer_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard", b"discard", "request_id", b"request_id", "session_id", b"session_id", "trainer_id", b"trainer_id"]) -> None: ...
 
 global___DeleteTrainerRequest = DeleteTrainerRequest
 
@@ -637,9 +641,15 @@ class DeleteTrainerResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    AUTOSAVE_FIELD_NUMBER: builtins.int
+    autosave: builtins.str
+    """The name of the trainer's autosave, if it has one: "autosave-" and its `trainer_id`."""
     def __init__(
         self,
+        *,
+        autosave: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["autosave", b"autosave"]) -> None: ...
 
 global___DeleteTrainerResponse = DeleteTrainerResponse
 
