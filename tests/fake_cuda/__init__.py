@@ -1,6 +1,6 @@
 """A stand-in for NVIDIA's driver, runtime and NVML, on which the real CUDA build of torch runs.
 
-"Device" memory is host memory. Copies work and kernels do not. It is strict where a real GPU
+"Device" memory is host memory. Copies work, and no kernel but one fill. It is strict where a GPU
 would punish a mistake: copies wait until they are synchronized, fresh memory holds garbage,
 unmapped memory faults, and sizes, contexts and capacity are checked. Processes with the same
 FAKE_CUDA_LEDGER share the two devices. No figure from it says anything about a GPU's speed.

@@ -2,7 +2,10 @@
 
 #include <driver_types.h>
 
+#include <algorithm>
+#include <cstdint>
 #include <cstring>
+#include <set>
 #include <utility>
 
 #include "machine.h"
@@ -15,6 +18,7 @@ constexpr int kOk = 0;
 
 thread_local int chosen_device = 0;
 thread_local int last_error = kOk;
+thread_local void* launch_stream = nullptr;
 
 int noted(int error) { return error ? last_error = error : kOk; }
 
@@ -36,6 +40,13 @@ std::map<void*, size_t>& allocations() {
   return *sizes;
 }
 
+// The one kernel that runs is torch's fill of an int64 tensor, with which torch 2.11 starts each
+// graph capture and replay. These are its host stubs.
+std::set<const void*>& fill_kernels() {
+  static auto* const kernels = new std::set<const void*>;
+  return *kernels;
+}
+
 }  // namespace
 
 #define CALL auto hold = enter_context()
@@ -47,11 +58,26 @@ void** __cudaRegisterFatBinary(void*) {
   static void* handle;
   return &handle;
 }
-int __cudaPushCallConfiguration() { return kOk; }
-int __cudaPopCallConfiguration() { return kOk; }
-int __cudaGetKernel() { return kOk; }
-// A launch that did nothing could let a test pass by accident.
-int __cudaLaunchKernel() { return noted(cudaErrorNoKernelImageForDevice); }
+void __cudaRegisterFunction(void**, const void* stub, char*, const char* name) {
+  if (std::strstr(name, "vectorized_elementwise_kernel") && std::strstr(name, "11FillFunctorIlE")) {
+    fill_kernels().insert(stub);
+  }
+}
+int __cudaPushCallConfiguration(dim3, dim3, size_t, void* on) { ANSWER(&launch_stream, on); }
+int __cudaPopCallConfiguration(dim3*, dim3*, size_t*, void** on) { ANSWER(on, launch_stream); }
+int __cudaGetKernel(const void** kernel, const void* stub) { ANSWER(kernel, stub); }
+int __cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, void* on) {
+  // A launch that did nothing could let a test pass by accident.
+  FAKE_REQUIRE(fill_kernels().count(kernel), noted(cudaErrorNoKernelImageForDevice));
+  CALL;
+  size_t count = *static_cast<int*>(arguments[0]);
+  int64_t value = *static_cast<int64_t*>(arguments[1]);
+  int64_t* start = *static_cast<int64_t**>(arguments[2]);
+  FAKE_REQUIRE(machine().device_of(start, count * sizeof value) >= 0,
+               noted(cudaErrorIllegalAddress));
+  stream(on).add([=] { std::fill_n(start, count, value); });
+  return kOk;
+}
 int cudaLaunchKernel() { return noted(cudaErrorNoKernelImageForDevice); }
 int cudaLaunchKernelExC() { return noted(cudaErrorNoKernelImageForDevice); }
 

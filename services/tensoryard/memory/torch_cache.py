@@ -1,11 +1,13 @@
 """Torch's own cache of GPU memory. Nothing here imports torch or starts CUDA."""
 
+import ctypes
 import os
 import sys
 from collections import Counter
 from typing import Any
 
 from tensoryard.errors import FailedPrecondition, Reason
+from tensoryard.memory import torch_internals
 
 
 def _cuda() -> Any:
@@ -27,6 +29,21 @@ def empty(collect_ipc: bool = False) -> None:
             if collect_ipc:
                 _cuda().ipc_collect()
             _cuda().empty_cache()
+
+
+def keep_forever(thing: object) -> None:
+    """Keeps `thing` from being destroyed, even while the interpreter tears modules down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def retire(pool: Any, device: int) -> None:
+    """Ends a `MemPool` that nothing else uses, so that `empty` frees its unused segments.
+
+    On torch 2.11, a pool's destructor aborts the process if any thread is inside `use_mem_pool` or
+    a graph capture, and no call says whether one is. So it never runs, which costs a small object.
+    """
+    keep_forever(pool)
+    torch_internals.release_pool(pool, device)
 
 
 def unused_bytes() -> Counter[int]:
