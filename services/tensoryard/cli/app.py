@@ -2,7 +2,7 @@
 
 import typer
 
-from tensoryard.cli import info, memory, profile, run, serve, up
+from tensoryard.cli import check, info, memory, profile, run, serve, up
 
 app = typer.Typer(
     help="Pause GPU memory, run PyTorch on remote TPUs and read profiles.",
@@ -13,6 +13,7 @@ app = typer.Typer(
 app.command()(up.up)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(info.info)
+app.command()(check.check)
 app.add_typer(serve.app, name="serve")
 app.add_typer(memory.app, name="memory")
 app.add_typer(profile.app, name="profile")
