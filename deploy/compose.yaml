@@ -2,8 +2,11 @@
 #
 #   docker compose --file deploy/compose.yaml up --build
 #
-# Ports are published on loopback only. There is no TLS and no token, so every user of this machine
-# can call the services, as with `tensoryard up`.
+# Ports are published on loopback only, and there is no TLS. Docker hides which user is calling, so
+# the first start makes a token for the services, and a password for Grafana's user `admin`:
+#
+#   export TENSORYARD_TOKEN=$(docker compose --file deploy/compose.yaml exec agent cat /auth/token)
+#   docker compose --file deploy/compose.yaml exec agent cat /auth/grafana-password
 name: tensoryard
 
 x-service: &service
@@ -13,10 +16,20 @@ x-service: &service
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
   stop_grace_period: 30s
+  depends_on: &tokens-made
+    tokens: {condition: service_completed_successfully}
   environment:
-    TENSORYARD_INSECURE: "1"
+    TENSORYARD_TOKEN_FILE: /auth/tokens
+    TENSORYARD_INSECURE: "1" # It has no TLS.
 
 services:
+  tokens:
+    build: {context: .., dockerfile: deploy/Dockerfile, target: agent}
+    entrypoint: [python3, /make_tokens.py, /auth]
+    network_mode: none
+    healthcheck: {disable: true}
+    volumes: [./compose/make_tokens.py:/make_tokens.py:ro, auth:/auth]
+
   agent:
     <<: *service
     build: {context: .., dockerfile: deploy/Dockerfile, target: agent}
@@ -25,6 +38,7 @@ services:
     ports: ["127.0.0.1:7401:7401"]
     volumes:
       - agent:/data
+      - auth:/auth:ro
       - ${SOCKET_DIR:-/run/tensoryard}:/run/tensoryard
     # To let it see NVIDIA GPUs, add `gpus: all`.
 
@@ -36,19 +50,26 @@ services:
       target: executor
       args: {ACCELERATOR: cpu}
     ports: ["127.0.0.1:7402:7402"]
-    volumes: [executor:/data]
+    volumes: [executor:/data, auth:/auth:ro]
 
   profiles:
     <<: *service
     build: {context: .., dockerfile: deploy/Dockerfile, target: profiles}
     ports: ["127.0.0.1:7403:7403"]
-    volumes: [profiles:/data]
+    volumes: [profiles:/data, auth:/auth:ro]
 
   prometheus:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
-    ports: ["127.0.0.1:9090:9090"]
+    depends_on: *tokens-made
+    # It has no login, so it listens where only Grafana can reach it.
+    network_mode: service:grafana
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --web.listen-address=127.0.0.1:9090
     volumes:
+      - auth:/auth:ro
       - ./compose/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ./helm/tensoryard/files/alerts.yaml:/etc/prometheus/alerts.yaml:ro
       - prometheus:/prometheus
@@ -57,19 +78,19 @@ services:
     image: grafana/grafana:12.1.0
     restart: unless-stopped
     ports: ["127.0.0.1:3000:3000"]
+    depends_on: *tokens-made
     environment:
-      # Anyone may look. There is no account, and so no default password.
-      GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_AUTH_DISABLE_LOGIN_FORM: "true"
-      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_SECURITY_ADMIN_PASSWORD__FILE: /auth/grafana-password
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/tensoryard.json
     volumes:
+      - auth:/auth:ro
       - ./compose/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/prometheus.yaml:ro
       - ./compose/grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/tensoryard.yaml:ro
       - ./helm/tensoryard/files/dashboard.json:/etc/grafana/dashboards/tensoryard.json:ro
 
 volumes:
   agent:
+  auth:
   executor:
   profiles:
   prometheus:

@@ -8,6 +8,8 @@ rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: tensoryard-agent
     static_configs: [{targets: ["agent:9401"]}]
+    # Without a token, the agent leaves out the series that name workloads.
+    authorization: {credentials_file: /auth/metrics-token}
   - job_name: tensoryard-executor
     static_configs: [{targets: ["executor:9402"]}]
   - job_name: tensoryard-profiles

@@ -19,6 +19,23 @@ tests:
               summary: tensoryard-agent on a cannot be scraped.
               description: Read its log. If it runs, add Prometheus to the chart's monitoring.allowFrom.
 
+  - name: an agent that is scraped with no token, and not one that is idle or names its workloads
+    interval: 1m
+    input_series:
+      - {series: 'tensoryard_agent_workloads{instance="a", state="active"}', values: 1x20}
+      - {series: 'tensoryard_agent_workloads{instance="b", state="active"}', values: 1x20}
+      - {series: 'tensoryard_agent_workload_state{instance="b", state="active"}', values: 1x20}
+      - {series: 'tensoryard_agent_workloads{instance="c", state="active"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: TensoryardWorkloadsHidden, eval_time: 9m}
+      - alertname: TensoryardWorkloadsHidden
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The agent on a does not name its workloads to Prometheus.
+              description: Give the scrape job one of the agent's tokens.
+
   - name: the first failed resume, a later one, and one after the agent restarts
     interval: 1m
     input_series:
@@ -118,7 +135,7 @@ tests:
           - exp_labels: {severity: warning, namespace: ml}
             exp_annotations:
               summary: Traces fill 90% of their storage.
-              description: Shorten the retention, or enlarge the volume or the bucket's limit.
+              description: Delete traces, set a retention, or enlarge the volume or the bucket's limit.
 
   - name: a server's faults, and not its callers'
     interval: 1m

@@ -53,10 +53,11 @@ class Release:
         self.cluster, self.namespace = cluster, namespace
 
     def helm(self, verb, values=None):
-        """Installs, upgrades or uninstalls, and returns what helm printed."""
+        """Installs, upgrades, rolls back by one or uninstalls, and returns what helm printed."""
         chart = {
             "install": [CHART, "--values=-"],
             "upgrade": [CHART, "--values=-", "--reset-values"],
+            "rollback": [],
             "uninstall": [],
         }[verb]
         command = ["helm", verb, "tensoryard", *chart, f"--namespace={self.namespace}"]

@@ -52,9 +52,12 @@ def _scrape_job(release, monitor):
     for step in endpoint["relabelings"]:
         steps.append({re.sub("[A-Z]", r"_\g<0>", key).lower(): step[key] for key in step})
     discovery = {"role": "pod", "kubeconfig_file": str(release.cluster.kubeconfig)}
-    return {
+    job = {
         "job_name": f"podMonitor/{monitor['metadata']['name']}",
         "scrape_interval": endpoint["interval"],
         "kubernetes_sd_configs": [discovery | {"namespaces": {"names": [release.namespace]}}],
         "relabel_configs": steps,
     }
+    if source := endpoint.get("authorization", {}).get("credentials"):
+        job["authorization"] = {"credentials": release.secret(source["name"])[source["key"]]}
+    return job

@@ -139,6 +139,10 @@ def test_a_client_stays_with_its_executor():
     assert service["spec"]["sessionAffinity"] == "ClientIP"
 
 
+def test_traces_are_kept_by_default():
+    assert "--retention=off" in pod(render({}), "profiles")["containers"][0]["args"]
+
+
 def test_limits_follow_the_volume_and_the_memory():
     settings = {"profiles.volume.size": "1.5Ti", "profiles.resources.limits.memory": "8Gi"}
     args = pod(render(nested(settings | {"profiles.workers": 7})), "profiles")["containers"][0][

@@ -117,8 +117,8 @@ def test_an_image_does_not_start_open_to_everyone(docker, service):
 
 def test_compose_runs_the_three_services(docker, tmp_path):
     cut_off = {
-        service: f"{{image: '{docker.image(service)}', network_mode: none, ports: !reset []}}"
-        for service in SERVICES
+        name: f"{{image: '{docker.image(service)}', network_mode: none, ports: !reset []}}"
+        for name, service in (*zip(SERVICES, SERVICES, strict=True), ("tokens", "agent"))
     }
     override = tmp_path / "override.yaml"
     override.write_text("services:\n" + "".join(f"  {k}: {v}\n" for k, v in cut_off.items()))
@@ -131,9 +131,12 @@ def test_compose_runs_the_three_services(docker, tmp_path):
             )
 
         compose("up", "--detach", "--no-build", "--pull=never", *SERVICES)
+        token = compose("exec", "-T", "agent", "cat", "/auth/token")
         for service in SERVICES:
             container = compose("ps", "--all", "--quiet", service).strip()
             docker.wait_healthy(container)
+            docker.do_main_job(container, service, sockets, {"token": token})
+        with pytest.raises(AssertionError, match="needs a token"):
             docker.do_main_job(container, service, sockets, {})
         compose("down", "--volumes")
 
@@ -141,11 +144,11 @@ def test_compose_runs_the_three_services(docker, tmp_path):
 def test_compose_publishes_only_on_loopback_and_mounts_files_that_exist():
     printed = run("docker-compose", f"--file={DEPLOY}/compose.yaml", "config", "--format=json")
     services = json.loads(printed)["services"]
-    assert services.keys() == {*SERVICES, "prometheus", "grafana"}
-    assert {port["host_ip"] for item in services.values() for port in item["ports"]} == {
-        "127.0.0.1"
-    }
-    for name in ("prometheus", "grafana"):
+    assert services.keys() == {*SERVICES, "tokens", "prometheus", "grafana"}
+    ports = [port for item in services.values() for port in item.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    assert {port["target"] for port in ports} == {7401, 7402, 7403, 3000}
+    for name in ("tokens", "prometheus", "grafana"):
         files = [
             volume["source"] for volume in services[name]["volumes"] if volume["type"] == "bind"
         ]

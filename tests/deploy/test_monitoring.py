@@ -9,11 +9,12 @@ import yaml
 
 import tensoryard
 from tensoryard.errors import Reason
+from tensoryard.rpc.tokens import Access, Principal, TokenFile
 from tests.deploy import traffic
 from tests.deploy.chart import CHART, DEPLOY, SERVICES
 from tests.deploy.cluster import install_monitoring_kinds
 from tests.deploy.kubelet import on_loopback, running_kubelet
-from tests.deploy.programs import eventually, run
+from tests.deploy.programs import eventually, fetch, run
 from tests.deploy.prometheus import running_prometheus
 from tests.jobs import PROGRAMS, ROOT, Job, MiB, refused
 
@@ -57,6 +58,14 @@ def test_each_target_is_named_for_its_service_and_the_agent_for_its_node(prometh
     assert instances.keys() == {f"tensoryard-{service}" for service in SERVICES}
     assert instances["tensoryard-agent"] == "gpu"
     assert instances["tensoryard-executor"] == "tensoryard-executor-0"
+
+
+def test_the_agent_names_no_workload_without_the_scrapers_token(prometheus):
+    targets = prometheus.ask("targets")["activeTargets"]
+    (url,) = (t["scrapeUrl"] for t in targets if t["labels"]["job"] == "tensoryard-agent")
+    status, page = fetch(url)
+    assert (status, "tensoryard_agent_workloads{" in page, '"job"' in page) == (200, True, False)
+    assert eventually(lambda: prometheus.query('tensoryard_agent_workload_state{workload="job"}'))
 
 
 def test_every_metric_that_is_named_exists(prometheus):
@@ -110,7 +119,8 @@ def test_alerts_name_real_reasons():
 
 def test_composes_prometheus_names_the_same_jobs(tmp_path):
     settings = (DEPLOY / "compose/prometheus.yaml").read_text()
-    (tmp_path / "prometheus.yml").write_text(settings)
+    (tmp_path / "prometheus.yml").write_text(settings.replace("/auth/", f"{tmp_path}/"))
+    run(sys.executable, DEPLOY / "compose/make_tokens.py", tmp_path)
     (tmp_path / "alerts.yaml").symlink_to(CHART / "files/alerts.yaml")
     checked = run("promtool", "check", "config", tmp_path / "prometheus.yml")
     assert f"{len(RULES)} rules found" in checked
@@ -119,6 +129,18 @@ def test_composes_prometheus_names_the_same_jobs(tmp_path):
         f"tensoryard-{service}": [f"{service}:{port}"]
         for port, service in enumerate(SERVICES, 9401)
     }
+
+
+def test_composes_tokens_last_and_its_scraper_may_only_scrape(tmp_path):
+    def make():
+        run(sys.executable, DEPLOY / "compose/make_tokens.py", tmp_path)
+        return {file.name: file.read_text() for file in tmp_path.iterdir()}
+
+    made = make()
+    assert make() == made
+    tokens = TokenFile(tmp_path / "tokens")
+    assert tokens.find(made["token"]) == Principal("default", Access.control)
+    assert tokens.find(made["metrics-token"]).access == Access.metrics
 
 
 def test_panels_have_ids_and_places_of_their_own():

@@ -121,13 +121,50 @@ def test_an_upgrade_changes_only_the_credentials_that_it_must(release):
     assert [item["spec"] for item in now] == [item["spec"] for item in templates]
 
 
+def test_a_rollback_brings_back_no_token_and_no_ca(release):
+    release.helm("install")
+    first = secrets(release)
+    release.kubectl("delete", "secret", "tensoryard-ca")
+    release.helm("upgrade", {"agent": {"tokens": [{"name": "viewer"}]}, "image": {"tag": "next"}})
+    second = secrets(release), release.ca()
+    release.helm("rollback")
+    assert "next" not in json.dumps(release.get("daemonset", "tensoryard-agent")["spec"])
+    assert (secrets(release), release.ca()) == second
+
+    release.helm("upgrade")  # The name is back, and its token is new.
+    now = secrets(release)["tensoryard-agent-tokens"]
+    assert changed(first["tensoryard-agent-tokens"], now) == {"scheduler", "tokens"}
+
+
+def test_credentials_go_when_the_chart_stops_making_them_unless_they_are_adopted(release):
+    release.helm("install")
+    made = secrets(release)
+    adopted = {"existingTokenSecret": "tensoryard-profiles-tokens"}
+    release.helm("upgrade", {"agent": {"existingTokenSecret": "mine"}, "profiles": adopted})
+    assert changed(made, secrets(release)) == {"tensoryard-agent-tokens"}
+    release.helm("rollback")
+    assert "tensoryard-agent-tokens" not in secrets(release)
+
+
+def test_a_secret_of_the_users_is_never_replaced_and_must_have_a_scrapers_token(release):
+    release.put_secret("tensoryard-agent-tokens", {"tokens": "mine"})
+    with pytest.raises(AssertionError, match="is not this release's"):
+        release.helm("install")
+    own = {"agent": {"existingTokenSecret": "tensoryard-agent-tokens"}}
+    with pytest.raises(AssertionError, match="under the key metrics-token"):
+        release.helm("install", own | MONITORED)
+    release.helm("install", own)
+    release.helm("uninstall")
+    assert release.secret("tensoryard-agent-tokens") == {"tokens": "mine"}
+
+
 def test_no_two_services_or_releases_share_a_secret(cluster):
     values = []
     for namespace in ("first", "second"):
         release = cluster.release(namespace)
         release.helm("install")
         values += [value for data in secrets(release).values() for value in data.values()]
-    assert len(set(values)) == len(values) == 30
+    assert len(set(values)) == len(values) == 32
 
 
 def test_existing_secrets_are_mounted_and_none_is_made(release):

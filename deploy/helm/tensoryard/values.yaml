@@ -35,7 +35,7 @@ networkPolicy:
   enabled: true
 
 monitoring:
-  # NetworkPolicy peers that may read /metrics, which takes no token.
+  # NetworkPolicy peers that may read /metrics. The agent's names workloads only for a token.
   allowFrom:
     - namespaceSelector:
         matchLabels:
@@ -62,11 +62,13 @@ agent:
   # From here on, every service has the same settings.
 
   # A token is made for each entry: {name, principal (default: the name), access: control|read}.
+  # The agent also gets `metrics-token`, for Prometheus.
   tokens:
     - name: scheduler
     - name: viewer
       access: read
-  # A Secret of your own instead, with a token file under the key `tokens`.
+  # A Secret of your own instead, with a token file under the key `tokens`. For the agent and
+  # monitoring.podMonitors, it also needs one of that file's tokens under `metrics-token`.
   existingTokenSecret: ""
   # A Secret of your own with tls.crt and tls.key, such as cert-manager writes.
   existingTlsSecret: ""
@@ -194,8 +196,8 @@ profiles:
     targetCpuPercent: 70
   # The most that one principal may store, such as 20Gi. Empty lets any of them fill the storage.
   quota: ""
-  # How long a trace is kept after its last upload: such as 12h or 30d, or "off".
-  retention: 30d
+  # How long a trace is kept after its last upload: such as 12h or 30d. "off" keeps it for good.
+  retention: "off"
   # Conversions at once. They share 7/8 of resources.limits.memory equally.
   workers: 2
   service:

@@ -11,6 +11,17 @@ groups:
           summary: "{{ $labels.job }} on {{ $labels.instance }} cannot be scraped."
           description: Read its log. If it runs, add Prometheus to the chart's monitoring.allowFrom.
 
+      - alert: TensoryardWorkloadsHidden
+        # The two alerts on workloads would stay silent.
+        expr: |
+          sum by (namespace, instance) (tensoryard_agent_workloads) > 0
+          unless on (namespace, instance) tensoryard_agent_workload_state
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} does not name its workloads to Prometheus."
+          description: Give the scrape job one of the agent's tokens.
+
       - alert: TensoryardResumeFailing
         # The other reasons are a caller's mistakes, or a workload that would not pause.
         expr: |
@@ -70,7 +81,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Traces fill {{ $value | humanizePercentage }} of their storage."
-          description: Shorten the retention, or enlarge the volume or the bucket's limit.
+          description: Delete traces, set a retention, or enlarge the volume or the bucket's limit.
 
       - alert: TensoryardCallsFailing
         expr: |

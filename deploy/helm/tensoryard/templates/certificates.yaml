@@ -10,7 +10,7 @@ upgrades until the CA, its names or the settings under `tls` change.
 {{- if and .Values.tls.enabled $services }}
 {{- $name := print (include "tensoryard.prefix" .) "-ca" }}
 {{- $ca := dict }}
-{{- with (lookup "v1" "Secret" .Release.Namespace $name).data }}
+{{- with (include "tensoryard.kept" (list . "Secret" $name) | fromJson).data }}
 {{- $ca = buildCustomCert (get . "tls.crt") (get . "tls.key") }}
 {{- else }}
 {{- $ca = genCAWithKey $name (max 7300 .Values.tls.days | int) (genPrivateKey "ecdsa") }}
@@ -22,6 +22,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "tensoryard.labels" . | nindent 4 }}
+  annotations: {{- include "tensoryard.credential" (list . "Secret" $name) | nindent 4 }}
 data:
   tls.crt: {{ b64enc $ca.Cert }}
   tls.key: {{ b64enc $ca.Key }}
@@ -33,6 +34,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "tensoryard.labels" . | nindent 4 }}
+  annotations: {{- include "tensoryard.credential" (list . "ConfigMap" $name) | nindent 4 }}
 data:
   ca.crt: {{ quote $ca.Cert }}
 
@@ -54,7 +56,7 @@ data:
 {{- end }}
 {{- end }}
 {{- $request := list $ca.Cert $hosts $addresses $.Values.tls.days $.Values.tls.revision | toJson | sha256sum }}
-{{- $kept := lookup "v1" "Secret" $.Release.Namespace .tlsSecret }}
+{{- $kept := include "tensoryard.kept" (list $ "Secret" .tlsSecret) | fromJson }}
 ---
 apiVersion: v1
 kind: Secret
@@ -63,6 +65,7 @@ metadata:
   name: {{ .tlsSecret }}
   {{- include "tensoryard.metadata" (set . "root" $) | nindent 2 }}
   annotations:
+    {{- include "tensoryard.credential" (list $ "Secret" .tlsSecret) | nindent 4 }}
     checksum/request: {{ quote $request }}
 data:
   {{- if eq $request (dig "metadata" "annotations" "checksum/request" "" $kept) }}

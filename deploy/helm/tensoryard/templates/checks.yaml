@@ -19,7 +19,7 @@
 {{- if not .values.tokens }}
 {{- fail (printf "%s is empty, so nobody could call. Add an entry such as {name: alice}, or set %s.existingTokenSecret." $setting .component) }}
 {{- end }}
-{{- $taken := list "tokens" }}
+{{- $taken := list "tokens" "metrics-token" }}
 {{- range .values.tokens }}
 {{- if not (regexMatch "^[A-Za-z0-9][\\w.-]*$" .name) }}
 {{- fail (printf "%s has the name %q, which cannot be a Secret's key. Use letters, digits, '-', '_' and '.', and put the full name under `principal`." $setting .name) }}
@@ -31,6 +31,15 @@
 {{- fail (printf "%s has the principal %q. Write it in ASCII, without spaces." $setting .principal) }}
 {{- end }}
 {{- $taken = append $taken .name }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- with ($services.agent).values }}
+{{- if and .existingTokenSecret $.Values.auth.enabled $.Values.monitoring.podMonitors }}
+{{- $secret := lookup "v1" "Secret" $.Release.Namespace .existingTokenSecret }}
+{{- if and $secret (not (dig "data" "metrics-token" "" $secret)) }}
+{{- fail (printf "Prometheus needs a token to see the agent's workloads. In the Secret %s, put one under the key metrics-token, and add the line `TOKEN prometheus metrics` to `tokens`." .existingTokenSecret) }}
 {{- end }}
 {{- end }}
 {{- end }}

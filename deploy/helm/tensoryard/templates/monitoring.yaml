@@ -15,6 +15,11 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ $.Values.monitoring.interval }}
+      {{- if and (eq .component "agent") $.Values.auth.enabled }}
+      # Without a token, the agent leaves out the series that name workloads.
+      authorization:
+        credentials: {name: {{ quote .tokenSecret }}, key: metrics-token}
+      {{- end }}
       relabelings:
         # The dashboard and the alerts go by this name.
         - {action: replace, targetLabel: job, replacement: tensoryard-{{ .component }}}
