@@ -67,6 +67,14 @@ def point_at(page, canvas, share, y):
     page.mouse.move(box["x"] + 200 + share * (box["width"] - 200), box["y"] + y)
 
 
+def test_shares_of_a_shortened_table_are_of_all_its_rows(show, client, write):
+    events = [event("cpu_op", f"op{n}", n, 1) for n in range(2000)]
+    trace = client.upload(write(kineto([*events, event("cpu_op", "long", 2000, 2000)])))
+    page = show(client.report(trace).html)
+    expect(page.locator("tbody .share").first).to_have_text("50.0%")
+    expect(page.locator("#tables .note")).to_contain_text("has 1,001 more")
+
+
 def test_verdict_steps_and_sortable_tables(show, report):
     page = show(report.html)
     expect(page.locator("h1")).to_have_text("Compute-bound")
@@ -126,6 +134,7 @@ def test_names_stay_text(show, client, write):
     for place in ("#source", "#tip"):
         expect(page.locator(place)).to_contain_text(MARKUP)
     expect(page.locator("#warnings")).to_contain_text("'<img src=x>&amp;' is cut off")
+    expect(page.locator("h1")).to_contain_text("(partial trace)")
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
 
 

@@ -32,7 +32,7 @@ class TokenFile:
     """The tokens that are in the file now. One that is gone, or on a bad line, is unknown."""
 
     def __init__(self, path: Path) -> None:
-        self._tokens = Reloading([path], parse_tokens, unusable={})
+        self._tokens = Reloading[dict[bytes, Principal]]([path], parse_tokens, unusable={})
 
     def find(self, token: str) -> Principal | None:
         return self._tokens.get().get(_hash(token))
