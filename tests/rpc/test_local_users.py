@@ -34,11 +34,12 @@ REFUSED = ("UNAUTHENTICATED", "BAD_CREDENTIAL")
 def kernel(request, monkeypatch):
     """Each of the two ways to ask."""
     if request.param == "tables":
-        monkeypatch.setattr(owners, "_ask_netlink", _not_supported)
+        without_netlink(monkeypatch)
 
 
-def _not_supported(*_):
-    raise OSError(93, "Protocol not supported")
+def without_netlink(monkeypatch):
+    monkeypatch.setattr(owners, "_AF_NETLINK", socket.AF_UNSPEC)
+    monkeypatch.setattr(owners, "_idle", [])
 
 
 @pytest.fixture
@@ -191,7 +192,7 @@ def test_client_notices_who_takes_the_port_during_a_restart(tmp_path):
 
 
 def test_both_sides_refuse_where_the_system_does_not_tell(probe, monkeypatch):
-    monkeypatch.setattr(owners, "_ask_netlink", _not_supported)
+    without_netlink(monkeypatch)
     monkeypatch.setattr(owners, "_TABLES", (Path("/absent/tcp"),))
     refusal = pytest.raises(errors.FailedPrecondition, match=r"Cannot tell whose.*grpc://")
     with probe.channel() as channel, refusal:

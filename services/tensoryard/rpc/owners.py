@@ -4,6 +4,7 @@ Servers ask about their callers, and clients about a listener. An answer holds o
 since a port can pass to another user as soon as it is free.
 """
 
+import atexit
 import contextlib
 import functools
 import ipaddress
@@ -17,12 +18,15 @@ from typing import NamedTuple
 Endpoint = tuple[str, int]  # an IP address and a port
 
 _ESTABLISHED, _LISTEN = 1, 10
+_AF_NETLINK = getattr(socket, "AF_NETLINK", socket.AF_UNSPEC)
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _LOOPBACK_INTERFACE, _NO_COOKIE = 1, 2**64 - 1
 # An nlmsghdr and an inet_diag_req_v2; an nlmsghdr's type and an inet_diag_msg's state, uid, inode.
 _QUESTION = struct.Struct("=IHH8x BB2xI 2s2s16s16sIQ")
 _ANSWER = struct.Struct("=4xH10x xB62xII")
 _TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
+
+_idle: list[socket.socket] = []  # netlink sockets, each used by one thread at a time
 
 
 class Owner(NamedTuple):
@@ -83,26 +87,21 @@ def _ask_netlink(question: bytes) -> tuple[int, ...]:
     try:
         netlink = _idle.pop()
     except IndexError:
-        netlink = _Netlink()
+        netlink = socket.socket(_AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG)
     netlink.send(question)
     answer = netlink.recv(_ANSWER.size)
     _idle.append(netlink)  # Not after an interrupt, which would leave its answer unread.
     return _ANSWER.unpack(answer.ljust(_ANSWER.size))
 
 
-class _Netlink(socket.socket):
-    """A line to the kernel's socket tables, which one thread uses at a time."""
-
-    def __init__(self) -> None:
-        super().__init__(getattr(socket, "AF_NETLINK", -1), socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG)
-
-    def __del__(self) -> None:
-        self.close()
+@atexit.register
+def _close_idle() -> None:
+    while _idle:
+        _idle.pop().close()
 
 
-_idle: list[_Netlink] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)  # or the child would take our answers
+    os.register_at_fork(after_in_child=_close_idle)  # or the child would take our answers
 
 
 @functools.lru_cache(1024)
