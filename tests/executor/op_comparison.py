@@ -44,16 +44,21 @@ def drawn(server):
         return tpu.load(draw).options(seed=1)(PROBABILITIES)
 
 
-@functools.cache
-def differences(server, cases, dtype):
+def eager(cases, dtype):
     inputs, expected = op_cases.inputs(dtype), {}
     for name in cases.ALL:
         try:
             expected[name] = run(name, inputs)
         except (RuntimeError, TypeError):  # Eager does not take this type.
             assert dtype != torch.float32 or name.startswith("bitwise"), name
+    return expected
+
+
+@functools.cache
+def differences(server, cases, dtype):
+    expected = eager(cases, dtype)
     with tensoryard.connect(server.address) as tpu:
-        actual = tpu.load(Cases(list(expected)))(inputs)
+        actual = tpu.load(Cases(list(expected)))(op_cases.inputs(dtype))
 
     found = []
     for name, results in expected.items():

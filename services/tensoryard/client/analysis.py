@@ -29,6 +29,7 @@ class Analysis:
         peak_bytes: XLA's estimate for one device: weights, inputs, outputs and scratch memory.
         budget_bytes: What the executor has for that.
         fits: Whether the peak is within the budget. None if there are `unsupported_ops`.
+        attention: The implementations of it that the call uses: "blocked", "cudnn" or "pallas".
         unsupported_ops: Each op that cannot run, with the lines of source that need it.
         tips: For the executor's hardware. If that is a CPU, for both a TPU and a GPU.
     """
@@ -42,6 +43,7 @@ class Analysis:
     peak_bytes: int | None
     budget_bytes: int | None
     fits: bool | None
+    attention: tuple[str, ...]
     unsupported_ops: dict[str, str]
     tips: list[Tip]
     _advise: Callable[[str], list[Tip]] = field(compare=False)
@@ -83,6 +85,8 @@ class Analysis:
         if self.budget_bytes is not None:
             verdict = "yes" if self.fits else "no"
             rows.append(("fits", f"{verdict}: the executor has {format_size(self.budget_bytes)}"))
+        if self.attention:
+            rows.append(("attention", ", ".join(self.attention)))
         rows += [("cannot run", f"{op} at {lines}") for op, lines in self.unsupported_ops.items()]
         return rows if self.tips or self.unsupported_ops else [*rows, ("tips", "none")]
 
@@ -130,6 +134,7 @@ def analyze(
         peak_bytes=peak,
         budget_bytes=costs.budget_bytes if costs else None,
         fits=peak is not None and peak <= costs.budget_bytes if costs else None,
+        attention=tuple(costs.attention) if costs else (),
         unsupported_ops=refused,
         tips=advise(hardware),
         _advise=advise,

@@ -1,5 +1,6 @@
 """A compiled function that raises where eager PyTorch would."""
 
+import functools
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
@@ -12,7 +13,8 @@ from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.errors import Error, InvalidArgument, Reason, ResourceExhausted, first_line
 from tensoryard.executor import arrays, interpreter
 from tensoryard.executor.layout import Compiled, Host, Layout, shard_bytes
-from tensoryard.executor.lowerings.step import Check
+from tensoryard.executor.lowerings.attention import blocked, kernels
+from tensoryard.executor.lowerings.step import Check, Compilation
 
 NO_SEED = np.zeros(2, np.uint32)
 
@@ -24,6 +26,7 @@ class Executable:
     Attributes:
         outputs: The specs of its program's outputs.
         working_bytes: What one run needs on each device, beyond the weights.
+        attention: The names of the implementations of attention that it uses.
         run_seconds: How long it last ran, as far as its callers have noted.
     """
 
@@ -31,6 +34,7 @@ class Executable:
     checks: Sequence[Check]
     outputs: Sequence[pb.TensorSpec]
     working_bytes: int
+    attention: Sequence[str]
     run_seconds: float = float("inf")
 
     def attempt(self, *arguments: Any) -> tuple[Any, Error | None]:
@@ -58,14 +62,15 @@ class Executable:
         """Bytes that are good only for this code, this jaxlib and this kind of device."""
         checks = [astuple(check) for check in self.checks]
         outputs = [spec.SerializeToString() for spec in self.outputs]
-        return pickle.dumps((layout.serialize(self.compiled), checks, outputs, self.working_bytes))
+        plain = self.working_bytes, self.attention
+        return pickle.dumps((layout.serialize(self.compiled), checks, outputs, *plain))
 
     @classmethod
     def deserialize(cls, data: bytes, layout: Layout) -> "Executable":
         """This unpickles, so `data` must be what this server got from `serialize`."""
-        compiled, checks, outputs, working_bytes = pickle.loads(data)
+        compiled, checks, outputs, *plain = pickle.loads(data)
         specs = [pb.TensorSpec.FromString(spec) for spec in outputs]
-        return cls(layout.deserialize(compiled), [Check(*x) for x in checks], specs, working_bytes)
+        return cls(layout.deserialize(compiled), [Check(*x) for x in checks], specs, *plain)
 
 
 def seed_words(seed: int) -> Host:
@@ -73,10 +78,9 @@ def seed_words(seed: int) -> Host:
 
 
 def compile_function(
-    layout: Layout,
+    compilation: Compilation,
     function: Callable[..., Any],
     arguments: Sequence[Any],
-    checks: Sequence[Check],
     *,
     outputs: Sequence[pb.TensorSpec] = (),
     inputs: Any = (),
@@ -84,24 +88,44 @@ def compile_function(
     donate: Sequence[int] = (),
 ) -> Executable:
     """As `Layout.compile`. `inputs` are the arguments that take memory only during a run."""
+    layout = compilation.layout
+    shardings = results and (results, layout.replicated)
+
+    def attempt() -> Compiled:  # of a new function each time, or JAX would reuse its trace
+        return layout.compile(functools.partial(function), arguments, shardings, donate)
+
     try:
-        shardings = results and (results, layout.replicated)
-        compiled = layout.compile(function, arguments, shardings, donate)
+        compiled = _with_kernels_or_without(attempt, compilation)
     except jax.errors.JaxRuntimeError as error:
         raise _refusal(error, layout) from None
     working_bytes = compiled.scratch_bytes + sum(map(shard_bytes, jax.tree.leaves(inputs)))
-    return Executable(compiled, checks, outputs, working_bytes)
+    attention = sorted(compilation.attention)
+    return Executable(compiled, compilation.checks, outputs, working_bytes, attention)
+
+
+def _with_kernels_or_without(attempt: Callable[[], Compiled], compilation: Compilation) -> Compiled:
+    """A kernel that passed its small trial can still be refused at the program's own size."""
+    try:
+        return attempt()
+    except Exception as error:
+        if not (used := compilation.attention - {blocked.NAME}):
+            raise
+        cause = f"the program does not compile with it ({first_line(error)})"
+    compilation.use_kernels, compilation.attention = False, set()
+    compiled = attempt()
+    for name in used:
+        kernels.report_fallback(name, cause)
+    return compiled
 
 
 def compile_program(program: pb.Program, layout: Layout) -> Executable:
     """Compiles a checked program with static shapes. Needs no weights."""
-    checks: list[Check] = []
+    compilation = Compilation(layout)
     inputs = [layout.input(item.spec) for item in program.inputs]
     return compile_function(
-        layout,
-        interpreter.as_function(program, checks),
+        compilation,
+        interpreter.as_function(program, compilation),
         ([layout.weight(weight) for weight in program.weights], inputs, NO_SEED),
-        checks,
         outputs=interpreter.output_specs(program),
         inputs=inputs,
     )
@@ -111,7 +135,8 @@ def stablehlo(program: pb.Program, layout: Layout) -> str:
     """`main` takes and returns what the function from `interpreter.as_function` does, flat."""
     weights = [layout.weight(weight) for weight in program.weights]
     inputs = [arrays.abstract(item.spec) for item in program.inputs]
-    jitted = jax.jit(interpreter.as_function(program, []), keep_unused=True)
+    portable = Compilation(layout, use_kernels=False)
+    jitted = jax.jit(interpreter.as_function(program, portable), keep_unused=True)
     with jax.default_device(layout.device):
         return str(jitted.lower(weights, inputs, NO_SEED).as_text())
 

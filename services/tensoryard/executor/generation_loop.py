@@ -16,7 +16,7 @@ from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
 from tensoryard.executor import arrays, interpreter, sampling
 from tensoryard.executor.executable import Executable, compile_function, seed_words
 from tensoryard.executor.layout import AXES, Host, Layout
-from tensoryard.executor.lowerings.step import Check
+from tensoryard.executor.lowerings.step import Check, Compilation
 from tensoryard.program import tensors, validate
 
 MAX_BURST = 64
@@ -114,7 +114,7 @@ def compile_start(program: pb.Program, layout: Layout, like: Rows) -> Executable
         return (rows, [jnp.zeros(x.shape, x.dtype) for x in cache]), None
 
     results = layout.replicated, [x.sharding for x in cache]
-    return compile_function(layout, start, [like], [], results=results)
+    return compile_function(Compilation(layout), start, [like], results=results)
 
 
 def compile_advance(program: pb.Program, layout: Layout, like: Rows) -> Executable:
@@ -122,8 +122,8 @@ def compile_advance(program: pb.Program, layout: Layout, like: Rows) -> Executab
 
     Gives the new state, and one array for `read_report`, as each fetch costs a round trip.
     """
-    checks = [_NO_DISTRIBUTION]
-    forward, shape = interpreter.as_function(program, checks), shape_of(program)
+    compilation = Compilation(layout, [_NO_DISTRIBUTION])
+    forward, shape = interpreter.as_function(program, compilation), shape_of(program)
 
     def step(weights: list[Array], rows: Rows, cache: list[Array]) -> tuple[State, Array, Array]:
         read = jnp.minimum(rows.read + shape.chunk, rows.length)
@@ -184,10 +184,9 @@ def compile_advance(program: pb.Program, layout: Layout, like: Rows) -> Executab
     cache = cache_of(program, layout)
     weights = [layout.weight(weight) for weight in program.weights]
     return compile_function(
-        layout,
+        compilation,
         advance,
         [weights, (like, cache), np.int64(0)],
-        checks,
         inputs=cache,
         results=((layout.replicated, [x.sharding for x in cache]), layout.replicated),
         donate=[1],

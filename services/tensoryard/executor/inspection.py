@@ -41,6 +41,7 @@ class InspectionServicer:
                 raise
             return reply
         reply.working_bytes = compiled.working_bytes
+        reply.attention.extend(compiled.attention)
         if (flops := (compiled.compiled.xla.cost_analysis() or {}).get("flops", -1)) >= 0:
             reply.flops = flops
         return reply

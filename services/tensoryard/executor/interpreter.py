@@ -1,6 +1,6 @@
 """Turns a `Program` into a JAX function, by walking its nodes."""
 
-import itertools
+import functools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,9 +11,18 @@ import jax.numpy as jnp
 
 from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.errors import Error, first_line
-from tensoryard.executor import arguments, arrays
+from tensoryard.executor import arguments, arrays, remat
 from tensoryard.executor.lowerings import LOWERINGS, types
-from tensoryard.executor.lowerings.step import Check, Flow, Step, Unsupported, convert, is_float
+from tensoryard.executor.lowerings.gradients import together
+from tensoryard.executor.lowerings.step import (
+    Compilation,
+    Flow,
+    Step,
+    Unsupported,
+    convert,
+    is_float,
+)
+from tensoryard.executor.repeats import without_repeats
 from tensoryard.program import validate
 from tensoryard.program.gradients import GRAD
 
@@ -33,19 +42,19 @@ _PRECISIONS = {
 }
 
 
-def as_function(program: pb.Program, checks: list[Check]) -> Callable[..., Any]:
+def as_function(program: pb.Program, compilation: Compilation) -> Callable[..., Any]:
     """A static program that has passed `validate.check_program`, as a function to trace.
 
     It takes the weights, the inputs and, as two uint32, the seed. It returns the outputs and a
     failure: None if nothing can fail, and otherwise two int64, of which the first is 0 or counts
-    into `checks` from 1. Tracing adds to `checks`.
+    into the compilation's checks from 1.
     """
 
     def forward(weights: Sequence[Any], inputs: Sequence[Any], seed: jax.Array) -> Any:
         walk = _Walk()
-        flow = Flow(checks, seed, walk.inner)
+        flow = Flow(compilation, seed, walk.inner)
         values = _named(program.weights, weights) | _named(program.inputs, inputs)
-        nodes = list(program.nodes)
+        nodes = without_repeats(program.nodes, _differentiated(program))
         with jax.default_matmul_precision(_PRECISIONS[program.matmul_precision]):
             if at := next((n for n, node in enumerate(nodes, 1) if node.op == GRAD), 0):
                 values = walk.differentiate(nodes[: at - 1], nodes[at - 1], values, flow)
@@ -76,7 +85,7 @@ class _Walk:
         if [(x.shape, x.dtype) for x in operands] != [(x.shape, x.dtype) for x in declared]:
             raise validate.malformed("the inputs of a graph do not match its node's operands")
         values = _named(graph.inputs, operands)
-        self.run(graph.nodes, values, flow)
+        self.run(without_repeats(graph.nodes, ()), values, flow)
         return [values[output.name][output.index] for output in graph.outputs]
 
     def run(self, nodes: Iterable[pb.Node], values: Values, flow: Flow) -> None:
@@ -110,12 +119,10 @@ class _Walk:
 
             for name in known:
                 nudge(values, name, nudges)
-            for module, group in itertools.groupby(nodes, lambda node: _block_of(node, blocks)):
-                members = list(group)
-                if module is None:
-                    values |= block(flow, members)
-                else:
-                    values |= _apart(flow, jax.checkpoint, lambda f, m=members: block(f, m))
+            for stage in remat.stages(nodes, blocks, known):
+                values |= together({name: values[name] for name in stage.tied})
+                run = functools.partial(block, members=stage.nodes)
+                values |= _apart(flow, jax.checkpoint, run) if stage.recomputed else run(flow)
             scalar = values[loss][loss_index]
             if scalar.size != 1 or not is_float(scalar.dtype):
                 raise validate.malformed("gradients are asked of what is no real scalar")
@@ -148,9 +155,10 @@ class _Walk:
             raise validate.malformed(f"{node.op} comes twice, or inside a graph")
         place = f"{node.op} at {node.source or f'node {node.name!r}'}"
         step = Step(place, [arrays.abstract(spec) for spec in node.results], flow, node.graphs)
+        platform = flow.compilation.layout.platform
         try:
             args = arguments.bind(node, lowering.schema, values)
-            types.check(node.op, [*jax.tree.leaves(args), *step.results])
+            types.check(node.op, [*jax.tree.leaves(args), *step.results], platform)
             with jax.named_scope(node.module or node.name):
                 results = lowering.function(step, *args)
             return _conform(step, results)
@@ -192,10 +200,9 @@ def _gradient_request(grad: pb.Node) -> tuple[Place, list[Place], frozenset[str]
     raise validate.malformed(f"{GRAD} takes a scalar, a list of real tensors and a list of names")
 
 
-def _block_of(node: pb.Node, blocks: frozenset[str]) -> str | None:
-    """The outermost of `blocks` that made the node."""
-    paths = itertools.accumulate(node.module.split("."), lambda path, name: f"{path}.{name}")
-    return next((path for path in paths if path in blocks), None)
+def _differentiated(program: pb.Program) -> set[str]:
+    requests = (_gradient_request(node) for node in program.nodes if node.op == GRAD)
+    return {name for _, places, _ in requests for name, _ in places}
 
 
 def _named(items: Iterable[pb.Input | pb.Weight], values: Sequence[jax.Array]) -> Values:

@@ -21,6 +21,11 @@ RESIDENT_WEIGHT_BYTES = Gauge(
 EXECUTABLE_HITS = Counter(
     "tensoryard_executor_executable_cache_hits", "Compiles saved by an executable on disk."
 )
+ATTENTION_FALLBACKS = Counter(
+    "tensoryard_executor_attention_fallbacks",
+    "Times that an attention kernel failed or differed, and the blocked path took its place.",
+    ["kernel"],
+)
 DISK_BYTES = Gauge("tensoryard_executor_disk_cache_bytes", "Weights, programs and executables.")
 SESSIONS = Gauge("tensoryard_executor_sessions", "Sessions that hold a tensor or serve a call.")
 HANDLE_BYTES = Gauge("tensoryard_executor_handle_bytes", "Tensors held behind handles.")

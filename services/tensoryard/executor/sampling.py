@@ -12,6 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
+from tensoryard.executor.lowerings.step import defaults_like
+
+_NEVER = np.float32(-np.inf)
 
 
 class Rules(NamedTuple):
@@ -69,7 +72,9 @@ def choose(
 
     def draw(scores: Array) -> tuple[Array, Array]:
         scores = warp(scores, rules)
-        return jax.random.categorical(key, scores), ~jnp.isfinite(scores.max(-1))
+        with defaults_like(scores.dtype):
+            drawn = jax.random.categorical(key, scores)
+        return drawn.astype(jnp.int64), ~jnp.isfinite(scores.max(-1))
 
     def take_best(scores: Array) -> tuple[Array, Array]:
         return scores.argmax(-1), jnp.zeros(len(scores), jnp.bool_)
@@ -102,12 +107,12 @@ def penalize(scores: Array, history: Array, real: Array, length: Array, rules: R
         size = rules.no_repeat_ngram_size
         anywhere = jnp.broadcast_to(slots >= size - 1, history.shape)
         follows = lax.fori_loop(1, jnp.minimum(size, length), narrow, anywhere)
-        return jnp.where(occurring(follows), -jnp.inf, scores)
+        return jnp.where(occurring(follows), _NEVER, scores)
 
     scores = _when(rules.repetition_penalty != 1, discourage_repeats, scores)
     scores = _when(rules.no_repeat_ngram_size > 0, ban_ngrams, scores)
     banned = rules.suppressed | (rules.ends & (length < rules.min_length))
-    return jnp.where(banned, -jnp.inf, scores)
+    return jnp.where(banned, _NEVER, scores)
 
 
 def warp(scores: Array, rules: Rules) -> Array:
@@ -122,7 +127,7 @@ def warp(scores: Array, rules: Rules) -> Array:
     scores = _when(rules.top_k > 0, top_k, scores / rules.temperature)
     scores = _when(rules.top_p < 1, top_p, scores)
     floor = scores.max(-1, keepdims=True) + jnp.log(rules.min_p)
-    return jnp.where(scores < floor, -jnp.inf, scores)
+    return jnp.where(scores < floor, _NEVER, scores)
 
 
 def _when(condition: Array, change: Callable[[Array], Array], scores: Array) -> Array:
@@ -144,4 +149,4 @@ def _keep_highest(scores: Array, weights: Array, wanted: Array) -> Array:
         return jnp.where((total >= wanted) & (total > 0), higher, cutoff)
 
     cutoff = lax.fori_loop(0, 32, refine, jnp.zeros((len(scores), 1), jnp.uint32))
-    return jnp.where((ranks >= cutoff) | jnp.isnan(scores), scores, -jnp.inf)
+    return jnp.where((ranks >= cutoff) | jnp.isnan(scores), scores, _NEVER)

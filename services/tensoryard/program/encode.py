@@ -23,7 +23,7 @@ _ITEM = "aten._local_scalar_dense.default"
 _ITEM_TYPES = {
     torch.SymBool: pb.DATA_TYPE_BOOL,
     torch.SymInt: pb.DATA_TYPE_INT64,
-    torch.SymFloat: pb.DATA_TYPE_FLOAT64,
+    torch.SymFloat: pb.DATA_TYPE_FLOAT32,
 }
 _STRIDED = {f"aten.as_strided{suffix}.default" for suffix in ("", "_copy", "_scatter")}
 
@@ -86,7 +86,7 @@ class Encoder:
             module=modules[-1][0].partition(".")[2][-validate.MAX_TEXT_LENGTH :] if modules else "",
         )
         if op == _ITEM:  # It stays a tensor, which can stand for a number.
-            encoded.results.add(dtype=_ITEM_TYPES[type(node.meta["val"])])
+            encoded.results.add(dtype=_item_type(node))
         for value in node.args:
             if isinstance(value, fx.Node) and value.op == "get_attr":
                 encoded.graphs.append(self._graph(getattr(module, str(value.target))))
@@ -214,6 +214,12 @@ def _follows_from_data(node: fx.Node) -> bool:
         or (_from_data(source) and internals.op_name(source.target) != _ITEM)
         for source in node.all_input_nodes
     )
+
+
+def _item_type(node: fx.Node) -> pb.DataType.ValueType:
+    """One that holds the number exactly, and is float64 only if its tensor is."""
+    wide = node.all_input_nodes[0].meta["val"].dtype == torch.float64
+    return pb.DATA_TYPE_FLOAT64 if wide else _ITEM_TYPES[type(node.meta["val"])]
 
 
 def _source(node: fx.Node) -> str:

@@ -49,13 +49,13 @@ def products(graph: pb.Program | pb.Graph, weights: Sequence[pb.Weight]) -> Iter
     varying = {item.name for item in graph.inputs}
     after_product, before_product = set[str](), set[str]()
     for node in graph.nodes:
-        if not varying.isdisjoint(_operands(node)):
+        if not varying.isdisjoint(operands(node)):
             varying.add(node.name)
-        if _kind(node) in _FACTORS or not after_product.isdisjoint(_operands(node)):
+        if _kind(node) in _FACTORS or not after_product.isdisjoint(operands(node)):
             after_product.add(node.name)
     for node in reversed(graph.nodes):
         if _kind(node) in _FACTORS or node.name in before_product:
-            before_product.update(_operands(node))
+            before_product.update(operands(node))
 
     for node in graph.nodes:
         for inner in node.graphs:
@@ -83,7 +83,7 @@ def _kind(node: pb.Node) -> str:
     return node.op.split(".")[1]
 
 
-def _operands(node: pb.Node) -> list[str]:
+def operands(node: pb.Node) -> list[str]:
     arguments = (*node.args, *node.kwargs.values())
     items = (item for argument in arguments for item in (argument, *argument.list.items))
     return [item.tensor.name for item in items if item.HasField("tensor")]

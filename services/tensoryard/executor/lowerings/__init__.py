@@ -6,6 +6,7 @@ tests/executor/op_cases.py, which a test enforces.
 """
 
 from tensoryard.executor.lowerings import (  # noqa: F401 (each registers its ops)
+    attention,
     control,
     factorizations,
     indexing,

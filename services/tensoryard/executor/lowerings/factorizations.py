@@ -1,8 +1,11 @@
 """Matrix factorizations, inverses and solvers. Pivots count from 1, as in LAPACK and torch."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,7 +13,7 @@ from jax.lax import linalg
 
 from tensoryard.executor.lowerings.gradients import sloped_like, without_gradient
 from tensoryard.executor.lowerings.registry import lowers
-from tensoryard.executor.lowerings.step import Step, Unsupported
+from tensoryard.executor.lowerings.step import Step, Unsupported, defaults_like
 
 
 def _diagonal(x: Array) -> Array:
@@ -212,18 +215,33 @@ def _finite(step: Step, a: Array) -> Array:
     return jnp.where(jnp.isfinite(a), a, 0)  # or an iteration might never end
 
 
+def _iterated(step: Step, function: Callable[[Array], Any], a: Array, smooth: bool) -> list[Array]:
+    """A decomposition that JAX spells out for a TPU only when it lowers the whole program.
+
+    By then 64-bit types are on, and it would use products of int64. So it is lowered beforehand.
+    """
+    a = _finite(step, a if smooth else without_gradient(a))
+    if step.flow.compilation.layout.platform != "tpu" or not a.size:
+        return jax.tree.leaves(function(a))
+    with defaults_like(a.dtype):
+        flat = jax.jit(lambda a: jax.tree.leaves(function(a)))
+        exported = jax.export.export(flat, platforms=["tpu"])(
+            jax.ShapeDtypeStruct(a.shape, a.dtype)
+        )
+        return list(jax.export.deserialize(exported.serialize(vjp_order=int(smooth))).call(a))
+
+
 @lowers("_linalg_svd")
 def _svd(step: Step, a: Array, full: bool, vectors: bool, driver: Any) -> list[Array]:
-    if vectors:
-        a = without_gradient(a) if full and a.shape[-2] != a.shape[-1] else a
-        return list(jnp.linalg.svd(_finite(step, a), full_matrices=full))
+    svd = functools.partial(jnp.linalg.svd, full_matrices=bool(full), compute_uv=bool(vectors))
+    found = _iterated(step, svd, a, smooth=not (vectors and full and a.shape[-2] != a.shape[-1]))
     nothing = jnp.zeros(0, a.dtype)
-    return [nothing, jnp.linalg.svd(_finite(step, a), compute_uv=False), nothing]
+    return found if vectors else [nothing, *found, nothing]
 
 
 @lowers("_linalg_eigh")
 def _eigh(step: Step, a: Array, triangle: str, vectors: bool) -> list[Array]:
-    values, found = jnp.linalg.eigh(_finite(step, _symmetric(a, triangle.upper() == "U")))
+    values, found = _iterated(step, jnp.linalg.eigh, _symmetric(a, triangle.upper() == "U"), True)
     # A gradient through the vectors depends on their signs, which are free.
     return [values, without_gradient(found) if vectors else jnp.zeros(0, a.dtype)]
 
@@ -242,8 +260,8 @@ def _eigenvalues(step: Step, a: Array) -> Array:
 def _pseudoinverse(step: Step, a: Array, atol: Any, rtol: Any, hermitian: bool) -> Array:
     if not a.size:
         return a.mT
-    a = without_gradient(_symmetric(a, upper=False) if hermitian else a)
-    u, s, vt = jnp.linalg.svd(_finite(step, a), full_matrices=False)
+    a = _symmetric(a, upper=False) if hermitian else a
+    u, s, vt = _iterated(step, functools.partial(jnp.linalg.svd, full_matrices=False), a, False)
     atol = step.operand(0 if atol is None else atol)
     if rtol is None:
         rtol = jnp.where(atol > 0, 0, np.finfo(a.dtype).eps * max(a.shape[-2:]))

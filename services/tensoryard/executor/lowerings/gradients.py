@@ -4,11 +4,13 @@ JAX and torch agree wherever a function is smooth. They differ at ties and corne
 `where` passes a NaN back from the branch that it did not take.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from tensoryard.executor.lowerings.step import Unsupported, is_float
 
@@ -31,6 +33,20 @@ def sloped_like(value: Array, model: Array) -> Array:
 def flat_where(condition: Any, x: Array) -> Array:
     """`x`, which gets no gradient where `condition` holds, not even a NaN."""
     return jnp.where(condition, lax.stop_gradient(x), x)
+
+
+@jax.custom_jvp
+def together(values: Any) -> Any:
+    """The same nested values. The backward pass has all their gradients before it uses any."""
+    return values
+
+
+@functools.partial(together.defjvp, symbolic_zeros=True)
+def _one_barrier(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    slopes, tree = jax.tree.flatten(tangents[0])
+    real = {n: x for n, x in enumerate(slopes) if not isinstance(x, SymbolicZero)}
+    tied = lax.optimization_barrier(real) if real else {}
+    return primals[0], jax.tree.unflatten(tree, [tied.get(n, x) for n, x in enumerate(slopes)])
 
 
 @jax.custom_jvp

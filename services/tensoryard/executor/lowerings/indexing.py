@@ -106,7 +106,15 @@ def _gather(step: Step, x: Array, dim: int, index: Array, sparse_grad: bool) -> 
     if not index.size:
         return jnp.zeros(step.shape, step.dtype)
     x = jnp.atleast_1d(x)
-    return x[_places(step, x, dim, index)].reshape(step.shape)
+    places, dim = _places(step, x, dim, index), dim % x.ndim
+    one_each = index.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    if not (one_each and is_float(x.dtype) and x.shape[dim] < 2**31):
+        return x[places].reshape(step.shape)
+    # One from each row, as a cross-entropy takes from its logits. The gradient of a gather would
+    # be scattered into zeros as large as those, where that of a mask fuses into its consumer.
+    chosen = lax.broadcasted_iota(jnp.int32, x.shape, dim) == places[dim].astype(jnp.int32)
+    model = jnp.where(chosen, x, jnp.zeros_like(x)).sum(dim, keepdims=True)
+    return sloped_like(lax.stop_gradient(x)[places], model)
 
 
 @lowers("scatter.src scatter.value")

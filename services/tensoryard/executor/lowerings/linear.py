@@ -1,33 +1,53 @@
-"""Matrix products, convolutions and attention."""
+"""Matrix products and convolutions."""
 
-import math
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tensoryard.executor.lowerings.normalization import safe_softmax
-from tensoryard.executor.lowerings.random import dropped
-from tensoryard.executor.lowerings.registry import borrow, lowers
+from tensoryard.executor.lowerings.gradients import sloped_like
+from tensoryard.executor.lowerings.registry import lowers
 from tensoryard.executor.lowerings.step import Step, Unsupported, working_type
 
 
-def _factors(step: Step, x: Array, y: Array) -> tuple[Array, Array]:
+def _unrounded(product: Callable[..., Array], x: Array, y: Array) -> Array:
+    """The product in the working type, for a bias to be added before the one rounding.
+
+    Its gradients come from products of 16-bit factors too, as eager's do. Left to JAX, they would
+    multiply a float32 cotangent, at a fraction of the speed.
+    """
+    wide = working_type(x.dtype)
+    if wide == x.dtype:
+        return product(x, y)
+    exact = product(*lax.stop_gradient((x, y)), preferred_element_type=wide)
+    return sloped_like(exact, product(x, y))
+
+
+def _matmul(step: Step, x: Array, y: Array) -> Array:
+    if _is_long(step, x):  # XLA fuses this into one loop, which a TPU can run.
+        y = y[..., None, :, :] if y.ndim > 1 else y[:, None]
+        return (x[..., None] * y).sum(-2).reshape(step.shape)
+    return jnp.matmul(x, y)
+
+
+def _is_long(step: Step, x: Array) -> bool:
+    """Whether these are 64-bit integers on a TPU, whose compiler has no product of them."""
+    return step.flow.compilation.layout.platform == "tpu" and x.dtype in (jnp.int64, jnp.uint64)
+
+
+@lowers("mm bmm")
+def _mm(step: Step, x: Array, y: Array) -> Array:
     step.same_type(x, y)
-    return x, y
-
-
-borrow("mm bmm", _factors)
-
-
-def _product(x: Array, y: Array) -> Array:
-    return jnp.matmul(x, y, preferred_element_type=working_type(x.dtype))
+    return _matmul(step, x, y)
 
 
 @lowers("addmm")
 def _addmm(step: Step, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
     step.same_type(bias, x, y)
-    product = step.operand(alpha) * _product(x, y)
+    product = _matmul(step, x, y) if _is_long(step, x) else _unrounded(jnp.matmul, x, y)
+    product = step.operand(alpha) * product
     # With beta 0, torch ignores even a NaN in the bias.
     return product if beta == 0 else product + step.operand(beta) * step.operand(bias)
 
@@ -42,7 +62,7 @@ def _grouped_mm(
         raise Unsupported("other than on a matrix, a stack of matrices and offsets")
     counts = jnp.diff(ends, prepend=0).astype(jnp.int32)
     step.require((counts >= 0) & (ends <= len(x)), "the offsets fall, or pass the last row")
-    return lax.ragged_dot(x, y, counts, preferred_element_type=working_type(x.dtype))
+    return _unrounded(functools.partial(lax.ragged_dot, group_sizes=counts), x, y)
 
 
 @lowers("convolution")
@@ -75,43 +95,16 @@ def _convolution(
         reach = [d * (w - 1) - p for d, w, p in zip(dilation, window, padding, strict=True)]
         edges = [(edge, edge + extra) for edge, extra in zip(reach, output_padding, strict=True)]
         stride, spread = spread, stride
-    y = lax.conv_general_dilated(
-        x,
-        kernel,
-        stride,
-        edges,
+    convolve = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=stride,
+        padding=edges,
         lhs_dilation=spread,
         rhs_dilation=dilation,
         feature_group_count=groups,
-        preferred_element_type=working_type(x.dtype),
     )
+    y = _unrounded(convolve, x, kernel)
     return y if bias is None else y + step.operand(bias).reshape(-1, *[1] * rank)
-
-
-@lowers("scaled_dot_product_attention")
-def _attention(
-    step: Step,
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: Array | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    grouped: bool,
-) -> Array:
-    step.same_type(query, key, value)
-    if grouped:
-        key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = _product(query, key.swapaxes(-1, -2))
-    scores *= 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
-    if causal:
-        scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], jnp.bool_)), scores, -jnp.inf)
-    if mask is not None:
-        scores += step.operand(jnp.where(mask, 0, -jnp.inf) if mask.dtype == jnp.bool_ else mask)
-    shares = safe_softmax(scores, -1)
-    shares = dropped(step, shares, dropout)[0] if dropout else shares
-    return _product(shares.astype(value.dtype), value)
 
 
 @lowers("addbmm")
@@ -129,7 +122,7 @@ def _trilinear(step: Step, *args: Any) -> Array:
     axes = range(factors[0].ndim + len(lacking[0]))
     operands: list[Any] = []
     for x, missing in zip(factors, lacking, strict=True):
-        operands += [step.operand(x), [axis for axis in axes if axis not in missing]]
+        operands += [x, [axis for axis in axes if axis not in missing]]
     total: Array = jnp.einsum(*operands, [axis for axis in axes if axis not in summed])
     return total
 

@@ -17,18 +17,33 @@ def _widened(step: Step, *args: Any) -> list[Any]:
     return [step.operand(arg) if isinstance(arg, Array) else arg for arg in args]
 
 
-borrow("_softmax _log_softmax native_layer_norm", _widened)
-
-
-def safe_softmax(x: Array, dim: int) -> Array:
-    """Gives zeros, and not NaN, where a mask hides everything."""
-    blind = jnp.all(x == -jnp.inf, dim, keepdims=True)
-    return jnp.where(blind, 0, jax.nn.softmax(flat_where(blind, x), dim))
+borrow("_softmax _log_softmax", _widened)
 
 
 @lowers("_safe_softmax")
 def _safe_softmax(step: Step, x: Array, dim: int) -> Array:
-    return safe_softmax(jnp.atleast_1d(step.operand(x)), dim).reshape(step.shape)
+    """Gives zeros, and not NaN, where a mask hides everything."""
+    x = jnp.atleast_1d(step.operand(x))
+    blind = jnp.all(x == -jnp.inf, dim, keepdims=True)
+    return jnp.where(blind, 0, jax.nn.softmax(flat_where(blind, x), dim)).reshape(step.shape)
+
+
+def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mean and the variance. `jnp.var` would bring a float64 into the program."""
+    mean = x.mean(axes, keepdims=True)
+    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
+@lowers("native_layer_norm")
+def _layer_norm(
+    step: Step, x: Array, shape: list[int], weight: Optional, bias: Optional, eps: float
+) -> list[Array]:
+    x = step.operand(x)
+    mean, var = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    scale = lax.rsqrt(var + eps)
+    normal = (x - mean) * scale
+    normal = normal if weight is None else normal * step.operand(weight)
+    return [normal if bias is None else normal + step.operand(bias), mean, scale]
 
 
 def _per_channel(step: Step, values: Array) -> Array:
@@ -53,9 +68,10 @@ def _group_norm(
     eps: float,
 ) -> list[Array]:
     grouped = step.operand(x).reshape(batch, groups, channels // groups * area)
-    mean, scale = grouped.mean(2), lax.rsqrt(grouped.var(2) + eps)
-    normal = ((grouped - mean[..., None]) * scale[..., None]).reshape(x.shape)
-    return [_affine(step, normal, weight, bias), mean, scale]
+    mean, var = _moments(grouped, (2,))
+    scale = lax.rsqrt(var + eps)
+    normal = ((grouped - mean) * scale).reshape(x.shape)
+    return [_affine(step, normal, weight, bias), mean[..., 0], scale[..., 0]]
 
 
 def _batch_norm(
@@ -69,8 +85,8 @@ def _batch_norm(
 
 
 def _statistics(step: Step, x: Array) -> tuple[Array, Array]:
-    axes = (0, *range(2, x.ndim))
-    return step.operand(x).mean(axes), step.operand(x).var(axes)
+    mean, var = _moments(step.operand(x), (0, *range(2, x.ndim)))
+    return mean.reshape(-1), var.reshape(-1)
 
 
 @lowers("_native_batch_norm_legit_no_training")

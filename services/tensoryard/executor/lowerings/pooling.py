@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from tensoryard.executor.lowerings.registry import lowers
-from tensoryard.executor.lowerings.step import Step, is_float, limits
+from tensoryard.executor.lowerings.step import Step, is_float, limits, nan_where
 
 
 def _each(values: list[int] | int, rank: int) -> list[int]:
@@ -55,7 +55,7 @@ def _max_pool(
         return pooled
     # XLA's vectorized CPU reductions can drop a NaN.
     spoiled = _slide(step, jnp.isnan(x).astype(jnp.int8), 0, lax.max, *geometry)
-    return jnp.where(spoiled, jnp.nan, pooled)
+    return nan_where(spoiled, pooled)
 
 
 def _average_pool(

@@ -1,29 +1,45 @@
 """Random ops. They draw from the call's seed: the distributions are torch's, the numbers not."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax, random
 
 from tensoryard.executor.lowerings.registry import lowers
-from tensoryard.executor.lowerings.step import Step, Unsupported, is_float, working_type
+from tensoryard.executor.lowerings.step import (
+    Step,
+    Unsupported,
+    convert,
+    defaults_like,
+    is_complex,
+    is_float,
+    working_type,
+)
+
+_LARGEST_EXACT_RATE = 2**24
 
 
-def _draw(step: Step, distribution: Any) -> Array:
-    drawn: Array = distribution(step.flow.key(), step.shape, working_type(step.dtype))
+def _draw(step: Step, distribution: Any, dtype: Any = None, shape: Any = None) -> Array:
+    """By default, in the result's shape and working type. That of an integer is float32."""
+    if dtype is None:
+        dtype = working_type(step.dtype) if is_float(step.dtype) or is_complex(step.dtype) else "f4"
+    key = step.flow.key()
+    with defaults_like(jnp.finfo(dtype).dtype):
+        drawn: Array = distribution(key, step.shape if shape is None else shape, dtype)
     return drawn
 
 
 @lowers("rand rand_like")
 def _rand(step: Step, _: Any) -> Array:
     # In the result's own type, because rounding to it afterwards could give 1.
-    return random.uniform(step.flow.key(), step.shape, step.dtype)
+    return _draw(step, random.uniform, step.dtype)
 
 
 @lowers("uniform")
 def _uniform(step: Step, x: Array, low: float, high: float) -> Array:
     drawn = (low + (high - low) * _draw(step, random.uniform)).astype(step.dtype)
-    return jnp.where(drawn == jnp.asarray(high, step.dtype), low, drawn)
+    return jnp.where(drawn == convert(high, step.dtype), convert(low, step.dtype), drawn)
 
 
 @lowers("randn randn_like")
@@ -60,13 +76,20 @@ def _cauchy(step: Step, x: Array, median: float, scale: float) -> Array:
 
 @lowers("geometric")
 def _geometric(step: Step, x: Array, p: float) -> Array:
-    return random.geometric(step.flow.key(), p, step.shape)
+    step.require(0 < p <= 1, "a probability is outside 0 to 1")
+    mean_wait = -1 / math.log1p(-p) if 0 < p < 1 else 0
+    return jnp.floor(_draw(step, random.exponential) * mean_wait) + 1
 
 
 @lowers("poisson")
 def _poisson(step: Step, rate: Array) -> Array:
     step.require(rate >= 0, "a Poisson rate is negative")
-    return random.poisson(step.flow.key(), lax.stop_gradient(step.operand(rate)), step.shape)
+    rate, key = lax.stop_gradient(step.operand(rate)), step.flow.key()
+    # JAX draws in 32 bits. For a rate beyond those, the normal distribution is as good.
+    with defaults_like(jnp.float32):
+        drawn = random.poisson(key, jnp.minimum(rate.astype("f4"), _LARGEST_EXACT_RATE), step.shape)
+    far = jnp.round(rate + jnp.sqrt(rate) * _draw(step, random.normal, jnp.float32))
+    return jnp.where(rate > _LARGEST_EXACT_RATE, far, drawn)
 
 
 @lowers("randint.low")
@@ -92,19 +115,18 @@ def _randperm(step: Step, _: int) -> Array:
 
 @lowers("bernoulli bernoulli.p bernoulli.Tensor")
 def _bernoulli(step: Step, x: Array, p: Any = None) -> Array:
-    p = jnp.asarray(x if p is None else p)
+    p = x if p is None else p
     step.require((p >= 0) & (p <= 1), "a probability is outside 0 to 1")
-    return random.bernoulli(step.flow.key(), p.astype(working_type(p.dtype)), step.shape)
-
-
-def dropped(step: Step, x: Array, p: float) -> tuple[Array, Array]:
-    kept = random.bernoulli(step.flow.key(), jnp.float32(1 - p), x.shape)
-    return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
+    dtype = working_type(p.dtype) if isinstance(p, Array) else jnp.float32
+    return _draw(step, random.uniform, dtype) < convert(p, dtype)
 
 
 @lowers("native_dropout")
 def _dropout(step: Step, x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
-    return (x, jnp.ones(x.shape, bool)) if train is False else dropped(step, step.operand(x), p)
+    if train is False:
+        return x, jnp.ones(x.shape, bool)
+    kept = _draw(step, random.uniform, jnp.float32) < 1 - p
+    return step.operand(x) * kept * (0 if p == 1 else 1 / (1 - p)), kept
 
 
 @lowers("multinomial")
@@ -114,15 +136,16 @@ def _multinomial(step: Step, weights: Array, count: int, replacement: bool) -> A
     weights = weights.astype(working_type(weights.dtype))
     step.require(jnp.isfinite(weights) & (weights >= 0), "a weight is negative, infinite or NaN")
     step.require(weights.sum(-1) > 0, "the weights sum to zero")
-    key, logits = step.flow.key(), jnp.log(weights)
+    logits = jnp.log(weights)
     if replacement:
-        return random.categorical(key, logits[..., None, :], shape=step.shape)
-    noisy = logits + random.gumbel(key, logits.shape, logits.dtype)
+        noise = _draw(step, random.gumbel, logits.dtype, (*step.shape, logits.shape[-1]))
+        return jnp.argmax(logits[..., None, :] + noise, -1)
+    noisy = logits + _draw(step, random.gumbel, logits.dtype, logits.shape)
     return jnp.argsort(noisy, descending=True)[..., :count]
 
 
 @lowers("rrelu_with_noise_functional")
 def _rrelu(step: Step, x: Array, noise: Array, low: Any, high: Any, training: bool) -> list[Array]:
     slopes = low + (high - low) * (_draw(step, random.uniform) if training else 0.5)
-    slopes = jnp.where(x <= 0, slopes, 1)
+    slopes = jnp.where(x <= 0, step.operand(slopes), 1)
     return [step.operand(x) * slopes, slopes if training else noise]

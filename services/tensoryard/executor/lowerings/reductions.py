@@ -10,7 +10,7 @@ from jax import Array, lax
 from tensoryard.executor.lowerings.gradients import flat_where
 from tensoryard.executor.lowerings.pointwise import magnitude
 from tensoryard.executor.lowerings.registry import lowers
-from tensoryard.executor.lowerings.step import Step, convert, is_complex, is_float
+from tensoryard.executor.lowerings.step import Step, convert, is_complex, is_float, nan_where
 
 Dims = list[int] | int | None
 
@@ -37,7 +37,7 @@ def _extreme(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def with_nan(x: Array, axes: Any) -> Array:
         # XLA's vectorized CPU reductions can drop a NaN.
         found = reduce(x, axes)
-        return jnp.where(jnp.isnan(x).any(axes), jnp.nan, found) if is_float(x.dtype) else found
+        return nan_where(jnp.isnan(x).any(axes), found) if is_float(x.dtype) else found
 
     return with_nan
 

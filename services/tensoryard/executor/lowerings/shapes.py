@@ -3,13 +3,25 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from tensoryard.executor.lowerings.gradients import without_gradient
+from tensoryard.executor.lowerings.gradients import sloped_like, without_gradient
 from tensoryard.executor.lowerings.registry import borrow, lowers
-from tensoryard.executor.lowerings.step import Step, Unsupported, convert, is_float
+from tensoryard.executor.lowerings.step import Step, Unsupported, convert, is_float, working_type
 
-borrow("alias clone diagonal expand permute select.int slice.Tensor unsqueeze")
+_MAX_COUNTED_HERE = 2**18
+
+borrow("alias clone diagonal permute select.int slice.Tensor unsqueeze")
+
+
+@lowers("expand")
+def _expand(step: Step, x: Array, *_: Any) -> Array:
+    expanded = jnp.broadcast_to(x, step.shape)
+    if working_type(x.dtype) == x.dtype:
+        return expanded
+    # Its gradient is a sum, which XLA is free to round after each term.
+    return sloped_like(expanded, jnp.broadcast_to(step.operand(x), step.shape))
 
 
 @lowers("detach")
@@ -118,6 +130,11 @@ def _empty(step: Step, *_: Any) -> Array:
 @lowers("arange.start_step")
 def _arange(step: Step, start: Any, end: Any, stride: Any) -> Array:
     wide = jnp.float64 if is_float(step.dtype) else jnp.int64  # as torch counts
+    if is_float(step.dtype) and step.dtype != wide:  # The device is spared that type.
+        if step.shape[0] <= _MAX_COUNTED_HERE:
+            return convert(start + stride * np.arange(step.shape[0], dtype=wide), step.dtype)
+        whole = all(float(x).is_integer() and abs(x) < 2**24 for x in (start, stride))
+        wide = jnp.int64 if whole else jnp.float32
     return convert(start, wide) + convert(stride, wide) * lax.iota(wide, step.shape[0])
 
 

@@ -1,5 +1,6 @@
-"""Special functions. Those that XLA lacks are summed from their series, in float64."""
+"""Special functions. Those that XLA lacks are summed from their series."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,24 +13,38 @@ from jax.scipy import special
 from tensoryard.executor.lowerings.control import MAX_ITERATIONS
 from tensoryard.executor.lowerings.gradients import flat_where, without_gradient
 from tensoryard.executor.lowerings.registry import lowers
-from tensoryard.executor.lowerings.step import Step, Unsupported, convert
+from tensoryard.executor.lowerings.step import Step, Unsupported, convert, defaults_like, nan_where
 
 _TERMS = 40
 _FAR = 12.0  # from here on, Hankel's expansion is more exact than the power series
 
 
-def _wide(name: str, function: Callable[..., Array], smooth: bool = False) -> None:
+def _function(name: str, function: Callable[..., Array], smooth: bool = False) -> None:
     """`smooth` says that the function's gradient is torch's."""
 
     @lowers(name)
     def lower(step: Step, *args: Any) -> Array:
-        args = args if smooth else without_gradient(args)
-        return function(*jnp.broadcast_arrays(*(convert(x, jnp.float64) for x in args)))
+        operands = jnp.broadcast_arrays(*map(step.operand, args))
+        with defaults_like(step.dtype):
+            return function(*(operands if smooth else without_gradient(operands)))
 
 
 def _polynomial(coefficients: Any, x: Array) -> Array:
     """The coefficients start with the constant one."""
     return jnp.polyval(jnp.asarray(np.array(coefficients, np.float64)[::-1]), x, unroll=1)
+
+
+def _series(coefficients: Any, x: Array, low: float, high: float) -> Array:
+    """A polynomial between two ends, by Clenshaw's sum. Its own terms would cancel in float32."""
+    power = np.polynomial.Polynomial(coefficients)
+    chebyshev = power.convert([low, high], np.polynomial.Chebyshev).coef.astype(x.dtype)
+    x = (2 * x - (low + high)) / (high - low)
+
+    def step(sums: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
+        return (term + 2 * x * sums[0] - sums[1], sums[0]), None
+
+    (last, before), _ = lax.scan(step, (jnp.zeros_like(x),) * 2, chebyshev[::-1])
+    return last - x * before
 
 
 def _hankel(order: float, x: Array) -> tuple[Array, Array]:
@@ -45,8 +60,9 @@ def _bessel(order: int, x: Array) -> tuple[Array, Array]:
     """J and Y of order 0 or 1, for x >= 0."""
     terms = np.array([1 / math.factorial(k) / math.factorial(k + order) for k in range(_TERMS)])
     digamma = np.cumsum([-np.euler_gamma] + [1 / k for k in range(1, _TERMS + 1)])
-    j = (x / 2) ** order * _polynomial(terms, -(x**2) / 4)
-    rest = _polynomial(terms * (digamma[:_TERMS] + digamma[order : order + _TERMS]), -(x**2) / 4)
+    near = functools.partial(_series, x=-(x**2) / 4, low=-(_FAR**2) / 4, high=0)
+    j = (x / 2) ** order * near(terms)
+    rest = near(terms * (digamma[:_TERMS] + digamma[order : order + _TERMS]))
     y = (2 * jnp.log(x / 2) * j - (x / 2) ** order * rest - (2 / x if order else 0)) / math.pi
     far_j, far_y = _hankel(order, x)
     return jnp.where(x > _FAR, far_j, j), jnp.where(x == 0, -jnp.inf, jnp.where(x > _FAR, far_y, y))
@@ -67,8 +83,8 @@ def _scaled_k(order: float, x: Array) -> Array:
 def _airy(x: Array) -> Array:
     even = np.cumprod([1] + [1 / (3 * k * (3 * k - 1)) for k in range(1, _TERMS)])
     odd = np.cumprod([1] + [1 / (3 * k * (3 * k + 1)) for k in range(1, _TERMS)])
-    near = _polynomial(even, x**3) / (3 ** (2 / 3) * math.gamma(2 / 3))
-    near -= x * _polynomial(odd, x**3) / (3 ** (1 / 3) * math.gamma(1 / 3))
+    near = _series(even, x**3, -(7**3), 2**3) / (3 ** (2 / 3) * math.gamma(2 / 3))
+    near -= x * _series(odd, x**3, -(7**3), 2**3) / (3 ** (1 / 3) * math.gamma(1 / 3))
     z, root = 2 / 3 * jnp.abs(x) ** 1.5, jnp.sqrt(jnp.abs(x))
     j, y = _hankel(1 / 3, z)
     right = root / math.sqrt(3) / math.pi * _scaled_k(1 / 3, z) * jnp.exp(-z)
@@ -92,14 +108,15 @@ def _digamma(x: Array) -> Array:
 def _polygamma(step: Step, n: int, x: Array) -> Array:
     if not 0 <= n <= 170:
         raise Unsupported("an order outside 0 to 170")
-    x = convert(x, jnp.float64)
-    if n == 0:
-        return _digamma(x)
-    x = without_gradient(x)
+    x = step.operand(x)
     if n == 1:
         # At these poles eager returns a large number that is all rounding error.
         step.require((x >= 0) | (x != jnp.floor(x)), "trigamma of a negative integer is undefined")
-    return (-1.0) ** (n + 1) * float(math.factorial(n)) * _hurwitz(jnp.full_like(x, n + 1), x)
+    with defaults_like(step.dtype):
+        if n == 0:
+            return _digamma(x)
+        factor = step.operand((-1.0) ** (n + 1) * math.factorial(n))
+        return factor * _hurwitz(jnp.full_like(x, n + 1), without_gradient(x))
 
 
 def _erfcx(x: Array) -> Array:
@@ -127,26 +144,28 @@ def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
     return jnp.where(undefined, jnp.nan, value)
 
 
-_wide("lgamma", lax.lgamma, smooth=True)
-_wide("digamma", _digamma, smooth=True)
-_wide("igamma", lambda a, x: _incomplete_gamma(a, x, upper=False))
-_wide("igammac", lambda a, x: _incomplete_gamma(a, x, upper=True))
-_wide("special_zeta", _hurwitz)
-_wide("special_erfcx", _erfcx, smooth=True)
-_wide("special_log_ndtr", _log_ndtr, smooth=True)
-_wide("special_ndtri", _ndtri, smooth=True)
-_wide("special_i0e", lax.bessel_i0e, smooth=True)
-_wide("special_i1e", lax.bessel_i1e, smooth=True)
-_wide("special_bessel_j0", lambda x: _bessel(0, jnp.abs(x))[0])
-_wide("special_bessel_j1", lambda x: _bessel(1, jnp.abs(x))[0] * jnp.sign(x))
-_wide("special_bessel_y0", lambda x: _bessel(0, x)[1])
-_wide("special_bessel_y1", lambda x: _bessel(1, x)[1])
-_wide("special_modified_bessel_k0", lambda x: _scaled_k(0, x) * jnp.exp(-x))
-_wide("special_modified_bessel_k1", lambda x: _scaled_k(1, x) * jnp.exp(-x))
-_wide("special_scaled_modified_bessel_k0", lambda x: _scaled_k(0, x))
-_wide("special_scaled_modified_bessel_k1", lambda x: _scaled_k(1, x))
-_wide("special_spherical_bessel_j0", lambda x: jnp.where(jnp.isinf(x), 0, jnp.sinc(x / math.pi)))
-_wide("special_airy_ai", _airy)
+_function("lgamma", lax.lgamma, smooth=True)
+_function("digamma", _digamma, smooth=True)
+_function("igamma", lambda a, x: _incomplete_gamma(a, x, upper=False))
+_function("igammac", lambda a, x: _incomplete_gamma(a, x, upper=True))
+_function("special_zeta", _hurwitz)
+_function("special_erfcx", _erfcx, smooth=True)
+_function("special_log_ndtr", _log_ndtr, smooth=True)
+_function("special_ndtri", _ndtri, smooth=True)
+_function("special_i0e", lax.bessel_i0e, smooth=True)
+_function("special_i1e", lax.bessel_i1e, smooth=True)
+_function("special_bessel_j0", lambda x: _bessel(0, jnp.abs(x))[0])
+_function("special_bessel_j1", lambda x: _bessel(1, jnp.abs(x))[0] * jnp.sign(x))
+_function("special_bessel_y0", lambda x: _bessel(0, x)[1])
+_function("special_bessel_y1", lambda x: _bessel(1, x)[1])
+_function("special_modified_bessel_k0", lambda x: _scaled_k(0, x) * jnp.exp(-x))
+_function("special_modified_bessel_k1", lambda x: _scaled_k(1, x) * jnp.exp(-x))
+_function("special_scaled_modified_bessel_k0", lambda x: _scaled_k(0, x))
+_function("special_scaled_modified_bessel_k1", lambda x: _scaled_k(1, x))
+_function(
+    "special_spherical_bessel_j0", lambda x: jnp.where(jnp.isinf(x), 0, jnp.sinc(x / math.pi))
+)
+_function("special_airy_ai", _airy)
 
 
 # In the result's type, so that they overflow where eager does.
@@ -179,7 +198,7 @@ def _orthogonal(
         highest = jnp.minimum(n.max(initial=0), MAX_ITERATIONS)
         _, value = lax.fori_loop(1, highest, advance, (jnp.ones_like(x), first(x)))
         if "hermite" in name:  # torch gives up here
-            value = jnp.where(n > (128 if x.dtype == jnp.float32 else 512), jnp.nan, value)
+            value = nan_where(n > (128 if x.dtype == jnp.float32 else 512), value)
         return jnp.where(n < 0, 0, jnp.where(n == 0, 1, value))
 
 

@@ -49,7 +49,7 @@ def _angle(step: Step, x: Array) -> Array:
     if is_complex(x.dtype):
         return jnp.arctan2(x.imag, x.real)
     x = step.operand(x)
-    return jnp.where(jnp.isnan(x), x, jnp.where(x < 0, jnp.pi, 0))
+    return jnp.where(jnp.isnan(x), x, (x < 0) * step.operand(jnp.pi))
 
 
 @lowers("_fft_c2c")

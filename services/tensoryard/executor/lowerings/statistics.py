@@ -9,7 +9,14 @@ from jax import Array, lax
 
 from tensoryard.executor.lowerings.reductions import norm
 from tensoryard.executor.lowerings.registry import lowers
-from tensoryard.executor.lowerings.step import Step, Unsupported, convert, is_float, promoted
+from tensoryard.executor.lowerings.step import (
+    Step,
+    Unsupported,
+    convert,
+    is_float,
+    nan_where,
+    promoted,
+)
 
 
 def _sorted(x: Array, dim: int) -> tuple[Array, Array]:
@@ -137,7 +144,7 @@ def _distances(step: Step, x: Array, y: Array, p: float, mode: int | None = None
 
 @lowers("_pdist_forward")
 def _pairwise_distances(step: Step, x: Array, p: float) -> Array:
-    first, second = jnp.triu_indices(x.shape[0], 1)
+    first, second = jnp.nonzero(~jnp.tri(len(x), dtype=bool), size=step.shape[0])
     gaps = step.operand(x)[first] - step.operand(x)[second]
     return norm(gaps, p, -1) if gaps.size else jnp.zeros(step.shape, step.dtype)
 
@@ -178,9 +185,9 @@ def _segment_reduce(
         "min": (jnp.minimum, np.inf),
         "prod": (jnp.multiply, 1),
     }.get(reduce.removeprefix("a"), (jnp.add, 0))
-    members = jnp.where(inside, jnp.expand_dims(x, axis), neutral)
+    members = jnp.where(inside, jnp.expand_dims(x, axis), convert(neutral, x.dtype))
     total = lax.reduce(members, np.array(neutral, x.dtype), lambda a, b: combine(a, b), [axis + 1])
-    total = jnp.where(jnp.isnan(members).any(axis + 1), jnp.nan, total)
+    total = nan_where(jnp.isnan(members).any(axis + 1), total)
     total = total if initial is None else combine(total, step.operand(initial))
     if reduce != "mean":
         return jnp.asarray(total)

@@ -1,6 +1,7 @@
 """What a lowering knows about its node, and how it reports what eager PyTorch would raise."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,16 +13,20 @@ import torch
 from tensoryard.api.executor.v1.program_pb2 import Graph
 from tensoryard.errors import Error, InvalidArgument, OutOfRange, Reason
 from tensoryard.executor.arguments import Unsupported
+from tensoryard.executor.layout import Layout
 
 __all__ = [
     "Check",
+    "Compilation",
     "Flow",
     "Step",
     "Unsupported",
     "convert",
+    "defaults_like",
     "is_complex",
     "is_float",
     "limits",
+    "nan_where",
     "promoted",
     "working_type",
 ]
@@ -47,19 +52,34 @@ class Check:
         return InvalidArgument(Reason.CHECK_FAILED, f"{self.place}: {self.text}. Check the inputs.")
 
 
+@dataclass(eq=False)
+class Compilation:
+    """The devices that a function is being traced for, and what its lowerings note on the way.
+
+    Attributes:
+        checks: Those of the whole function. A failure gives a number that counts into them from 1.
+        attention: The names of the implementations of attention that it uses.
+        use_kernels: Whether attention may use the platform's kernel.
+    """
+
+    layout: Layout
+    checks: list[Check] = field(default_factory=list)
+    attention: set[str] = field(default_factory=set)
+    use_kernels: bool = True
+
+
 @dataclass
 class Flow:
     """One pass through a graph: where its random numbers come from, and what failed in it.
 
     Attributes:
-        checks: Those of the whole program.
         seed: Two uint32.
         interpret: Runs an inner graph on its operands, in the flow that it is given.
         failures: For each check passed so far: its number from 1 if it failed, else 0, and the
             index at fault.
     """
 
-    checks: list[Check]
+    compilation: Compilation
     seed: jax.Array
     interpret: Callable[[Graph, Sequence[jax.Array], "Flow"], list[jax.Array]]
     failures: list[tuple[Any, Any]] = field(default_factory=list)
@@ -72,7 +92,7 @@ class Flow:
         return jax.random.fold_in(key, self.draws)
 
     def inner(self, key: jax.Array) -> "Flow":
-        return Flow(self.checks, jax.random.key_data(key), self.interpret)
+        return Flow(self.compilation, jax.random.key_data(key), self.interpret)
 
     def first_failure(self) -> jax.Array:
         """The entry of `failures` that eager PyTorch would have stopped at, or zeros."""
@@ -109,8 +129,9 @@ class Step:
         self._check(Check(self.place, text, on_index=False), ~jnp.all(holds), 0)
 
     def _check(self, check: Check, failed: jax.Array, culprit: jax.Array | int) -> None:
-        self.flow.checks.append(check)
-        self.flow.failures.append((jnp.where(failed, len(self.flow.checks), 0), culprit))
+        checks = self.flow.compilation.checks
+        checks.append(check)
+        self.flow.failures.append((jnp.where(failed, len(checks), 0), culprit))
 
     def index(self, index: jax.Array, size: int, wraps: bool = False) -> jax.Array:
         """Fails the call unless `index` is within `size`. XLA would clamp it, or fill in NaN."""
@@ -145,7 +166,23 @@ def is_complex(dtype: Any) -> bool:
 
 def limits(dtype: Any) -> tuple[Any, Any]:
     """The lowest and highest value."""
-    return (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if is_float(dtype):
+        return np.array(-np.inf, dtype), np.array(np.inf, dtype)
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def defaults_like(dtype: Any) -> AbstractContextManager[Any]:
+    """Unless `dtype` is float64, JAX takes Python's numbers for 32-bit ones within this.
+
+    Otherwise they bring float64 into a program, which a TPU has to emulate and sometimes cannot.
+    No int64 may be used within it.
+    """
+    context: AbstractContextManager[Any] = jax.enable_x64(jnp.dtype(dtype) == jnp.float64)
+    return context
+
+
+def nan_where(condition: Any, x: jax.Array) -> jax.Array:
+    return jnp.where(condition, np.array(np.nan, x.dtype), x)
 
 
 def working_type(dtype: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The ops that take complex, float8 and wide unsigned tensors. All take the other types."""
+"""The ops that take complex, float8 and wide unsigned tensors, and those that a TPU lacks."""
 
 from collections.abc import Iterable
 
@@ -30,9 +30,26 @@ _WIDE_UNSIGNED = _MOVING | _names(
 )
 
 
-def check(op: str, values: Iterable[object]) -> None:
+# A TPU emulates 64-bit numbers with pairs of 32-bit ones. It cannot read a float64's bits, and has
+# no FFT or LU decomposition of them, and no product of int64.
+_NOT_ON_A_TPU = {
+    "float64": _names(
+        "copysign signbit frexp ldexp nextafter digamma polygamma linalg_matrix_exp "
+        "rand rand_like randn randn_like uniform normal normal_functional log_normal exponential "
+        "cauchy geometric bernoulli multinomial rrelu_with_noise_functional "
+        "linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_det linalg_slogdet linalg_inv "
+        "linalg_inv_ex linalg_tensorinv linalg_solve linalg_solve_ex"
+    )
+    | {"aten.view.dtype"},
+    "int64": _names("convolution _trilinear"),
+}
+
+
+def check(op: str, values: Iterable[object], platform: str) -> None:
     """`values` are the op's arguments and results."""
-    name = op.split(".")[1]
+    name, tpu = op.split(".")[1], platform == "tpu"
+    if tpu and name in ("linalg_eig", "_linalg_eigvals"):
+        raise Unsupported("on a TPU; for a symmetric matrix, use eigh")
     for value in values:
         dtype = jnp.dtype(complex) if isinstance(value, complex) else getattr(value, "dtype", None)
         if dtype is None:
@@ -43,3 +60,6 @@ def check(op: str, values: Iterable[object]) -> None:
             or (dtype.kind == "u" and dtype.itemsize > 1 and name not in _WIDE_UNSIGNED)
         ):
             raise Unsupported(f"on {dtype}")
+        lacking = not _NOT_ON_A_TPU.get(str(dtype), frozenset()).isdisjoint((op, name))
+        if tpu and not isinstance(value, complex) and (lacking or dtype == jnp.complex128):
+            raise Unsupported(f"on {dtype}, on a TPU; use 32 bits")

@@ -15,7 +15,7 @@ from tensoryard.api.executor.v1.program_pb2 import DATA_TYPE_FLOAT64, TensorSpec
 from tensoryard.executor import arrays, executable, interpreter, programs
 from tensoryard.executor.executable import Executable
 from tensoryard.executor.layout import Layout
-from tensoryard.executor.lowerings.step import Check, is_float
+from tensoryard.executor.lowerings.step import Compilation, is_float
 from tensoryard.executor.recent import Recent
 from tensoryard.executor.residency import Tenant
 from tensoryard.executor.training import names, optimizers
@@ -76,8 +76,8 @@ class Step:
         for position, item in enumerate(step.program.inputs):
             if item.name in step.bindings:
                 given.insert(position, item.spec)
-        program, checks = programs.static(step.program, given), list[Check]()
-        forward, outputs = interpreter.as_function(program, checks), _returned(step)
+        program, compilation = programs.static(step.program, given), Compilation(layout)
+        forward, outputs = interpreter.as_function(program, compilation), _returned(step)
 
         def function(
             written: list[Any], read: list[Any], constants: Any, inputs: Any, seed: Any, rows: Any
@@ -105,10 +105,9 @@ class Step:
         rows = jax.ShapeDtypeStruct((len(plan.rules), optimizers.ROW_LENGTH), self.row_type)
         all_specs = interpreter.output_specs(program)
         return executable.compile_function(
-            layout,
+            compilation,
             function,
             (written, read, constants, inputs, executable.NO_SEED, rows),
-            checks,
             outputs=[all_specs[position] for position in outputs],
             inputs=inputs,
             results=([x.sharding for x in written], layout.replicated, layout.replicated),

@@ -50,6 +50,7 @@ class AnalyzeProgramResponse(google.protobuf.message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
     WORKING_BYTES_FIELD_NUMBER: builtins.int
     BUDGET_BYTES_FIELD_NUMBER: builtins.int
+    ATTENTION_FIELD_NUMBER: builtins.int
     flops: builtins.float
     """Arithmetic operations. A multiply-add is two, and the body of a loop counts once."""
     weight_bytes: builtins.int
@@ -60,6 +61,10 @@ class AnalyzeProgramResponse(google.protobuf.message.Message):
     """
     budget_bytes: builtins.int
     """What the executor has for both together, in bytes."""
+    @property
+    def attention(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The implementations of attention that the program uses, from "blocked", "cudnn" and "pallas"."""
+
     def __init__(
         self,
         *,
@@ -67,9 +72,10 @@ class AnalyzeProgramResponse(google.protobuf.message.Message):
         weight_bytes: builtins.int = ...,
         working_bytes: builtins.int | None = ...,
         budget_bytes: builtins.int = ...,
+        attention: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_flops", b"_flops", "_working_bytes", b"_working_bytes", "flops", b"flops", "working_bytes", b"working_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_flops", b"_flops", "_working_bytes", b"_working_bytes", "budget_bytes", b"budget_bytes", "flops", b"flops", "weight_bytes", b"weight_bytes", "working_bytes", b"working_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_flops", b"_flops", "_working_bytes", b"_working_bytes", "attention", b"attention", "budget_bytes", b"budget_bytes", "flops", b"flops", "weight_bytes", b"weight_bytes", "working_bytes", b"working_bytes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_flops", b"_flops"]) -> typing.Literal["flops"] | None: ...
     @typing.overload
