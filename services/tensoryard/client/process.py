@@ -18,7 +18,7 @@ from tensoryard.rpc import private
 from tensoryard.rpc.channel import Channel, Credentials
 
 _STOP_SECONDS = 35.0  # a little over the default --drain-seconds
-_SAVE_SECONDS = 600.0  # for a private executor to write its trainers to disk
+_SAVE_SECONDS = 600.0  # for an executor to write its trainers to disk
 
 
 class ServerProcess:
@@ -57,10 +57,10 @@ class ServerProcess:
         self.process.wait()
         return False
 
-    def stop(self, patience: float = _STOP_SECONDS) -> None:
+    def stop(self) -> None:
         self.process.terminate()
         try:
-            self.process.wait(patience)
+            self.process.wait(_STOP_SECONDS + _SAVE_SECONDS * (self.name == "executor"))
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
@@ -78,9 +78,12 @@ class PrivateServer:
         extras.require(name)
         folder = private.make_folder()
         flags = [f"--listen=unix:{folder}/rpc", f"--data-dir={folder}/data", "--metrics=off"]
-        flags += ["--private"] if name == "executor" else []
         # Settings meant for a shared server, such as its TLS files, do not apply.
         environment = {k: v for k, v in os.environ.items() if k not in _SHARED_SERVER_VARIABLES}
+        if name == "executor":
+            flags.append("--private")
+            # Nobody else is waiting for its memory, so a pause in the work costs no tensors.
+            environment.setdefault("TENSORYARD_SESSION_IDLE_SECONDS", "inf")
         with (folder / "log").open("wb") as log:
             server = ServerProcess(name, [*flags, "--drain-seconds=0"], log, environment)
         self.stop = weakref.finalize(self, _in_owner, os.getpid(), lambda: _stop(server, folder))
@@ -136,5 +139,5 @@ def _in_owner(owner_pid: int, clean_up: Callable[[], object]) -> None:
 
 
 def _stop(server: ServerProcess, folder: Path) -> None:
-    server.stop(_SAVE_SECONDS)
+    server.stop()
     shutil.rmtree(folder, ignore_errors=True)

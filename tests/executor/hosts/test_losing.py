@@ -108,11 +108,15 @@ def test_a_silent_host_ends_a_step_that_is_waiting_for_it(tmp_path):
 def test_collectives_that_hang_or_stay_broken_end_the_slice(tmp_path, faults, flags, text):
     hosts = hosts_in(tmp_path, (0, 1), *flags)
     with serving(hosts) as tpu:
-        remote = tpu.load(net(), mesh=Mesh(fsdp=4))
-        remote(X)
+        trainer = trained(tpu, Mesh(data=4))
+        state = trainer.state_dict()
         for host, fault in zip(hosts, faults, strict=True):
             host.plant(fault)
         with pytest.raises(errors.Unavailable, match=text):
-            remote(X)
+            trainer.step(*DATA[0])
         wait_until(lambda: not hosts[0].is_serving())
         assert hosts[1].process.wait(60) == 1
+        if autosave := trainer.close():  # Nothing may be saved of a step that was cut short.
+            assert_same(tpu.download_snapshot(autosave), state)
+        hosts[0].stop()
+        assert hosts[0].process.returncode == 0

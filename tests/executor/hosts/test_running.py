@@ -12,6 +12,7 @@ import tensoryard
 from tensoryard import Mesh, errors
 from tensoryard.sizes import GiB
 from tests.executor.hosts.slices import hosts_in, net, serving
+from tests.executor.language_models import prompts, tiny
 from tests.executor.learners import adam, assert_near, assert_trains_alike, batches, twins
 
 DATA = batches(3, size=12)
@@ -50,6 +51,23 @@ def test_every_mesh_gives_eager_s_results(tpu, hosts):
 def test_so_it_does_in_every_other_order(tmp_path, order):
     with serving(hosts_in(tmp_path, order)) as tpu:
         assert_gives_eager_s_results(tpu)
+
+
+@pytest.mark.slow
+def test_a_language_model_trains_and_generates_with_its_attention_split(tpu):
+    mesh = Mesh(fsdp=3, tensor=2, split={"*.[qkv]_proj.weight": 0, "*.o_proj.weight": 1})
+    model, optimizer, eager, eager_optimizer = twins(
+        tiny("llama", num_key_value_heads=2), lambda x: torch.optim.SGD(x.parameters(), 0.01)
+    )
+    given = prompts(9, 4, 7) | {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(tpu.generate(model, mesh=mesh, **given), eager.generate(**given))
+
+    trainer, ids = tpu.trainer(model, None, optimizer, mesh=mesh, remat=True), given["input_ids"]
+    loss = eager(ids, labels=ids).loss
+    loss.backward()
+    eager_optimizer.step()
+    assert_near(trainer.step(ids, labels=ids, use_cache=False), loss.detach())
+    assert_near(trainer.state_dict(), dict(eager.state_dict()))
 
 
 def test_meshes_of_host_0_and_of_the_slice_take_turns(tpu, hosts):

@@ -71,7 +71,8 @@ def _answer(leader: Link) -> SliceFrame:
 
 def _proofs(secret_file: Path, hello: SliceFrame.Hello, nonce: bytes) -> tuple[bytes, bytes]:
     """The joining host's and host 0's. They differ, so that neither can be echoed as the other."""
-    secret, said = _read_secret(secret_file), (hello.host, hello.hosts, hello.nonce, nonce)
+    secret = _read_secret(secret_file)
+    said = hello.host, hello.hosts, hello.versions, hello.nonce, nonce
     follower, leader = (
         hmac.digest(secret, repr((role, *said)).encode(), "sha256")
         for role in ("follower", "leader")

@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 
 # JAX aborts every host when it misses one. The link notices first, and host 0 stays to say so.
 _NEVER_SECONDS = 365 * 86400
+_JAX_JOIN_SECONDS = 60  # All hosts are running by then, so more means that its port is blocked.
 _RETRY_SECONDS = 0.2
 
 
@@ -85,7 +86,7 @@ def _start_jax(place: Place, find_devices: FindDevices) -> Sequence[Any]:
         place.hosts,
         place.index,
         cluster_detection_method="deactivate",  # It would ask a cloud's metadata address.
-        initialization_timeout=math.ceil(place.patience),
+        initialization_timeout=max(math.ceil(place.patience), _JAX_JOIN_SECONDS),
         heartbeat_timeout_seconds=_NEVER_SECONDS,
         coordinator_bind_address=str(_listening(place.coordinator)),
     )

@@ -52,7 +52,7 @@ class Followers:
 
     def wait_ready(self, devices: Sequence[Any]) -> None:
         """Learns which of JAX's processes each host is. Raises unless they make up `devices`."""
-        found = {0: link.readiness(devices)} | self.collect(self._ready)
+        found = {0: link.readiness(devices)} | self.collect(self._ready, self._patience)
         hosts = {ready.process: host for host, ready in found.items()}
         kinds = {ready.devices for ready in found.values()}
         processes = {device.process_index for device in devices}
@@ -111,7 +111,11 @@ class Followers:
             frame.forget.extend(self._forgotten.popleft() for _ in range(len(self._forgotten)))
         replies: Replies = {}
         for host, peer in self._links.items():
-            data = payload(host)
+            try:
+                data = payload(host)
+            except MemoryError:
+                self.forget(frame.forget)  # The rest of the hosts have not heard of these.
+                raise
             replies[host] = self._replies[host, frame.number] = Future()
             try:
                 peer.send(frame, data)

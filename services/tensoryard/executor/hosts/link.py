@@ -127,6 +127,15 @@ def sharding_of(split: SliceFrame.Split, mesh_of: Callable[[tuple[int, ...]], An
     return NamedSharding(mesh_of(tuple(split.mesh)), PartitionSpec(*axes))
 
 
+def export(function: Callable[..., Any], arguments: Sequence[Any], platform: str) -> bytes:
+    """A function of flat arrays as StableHLO, with its shardings and its kernels."""
+    # JAX would let through only the kernels that its later versions keep. All hosts run this one.
+    any_kernel = jax.export.DisabledSafetyCheck.custom_call("ALL")
+    target = "cuda" if platform == "gpu" else platform
+    trace = jax.export.export(jax.jit(function), platforms=[target], disabled_checks=[any_kernel])
+    return bytes(trace(*arguments).serialize())
+
+
 def compile_exported(
     data: bytes | memoryview, takes: Sequence[Any], gives: Sequence[Any], donated: Iterable[int]
 ) -> Any:

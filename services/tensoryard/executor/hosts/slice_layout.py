@@ -15,9 +15,6 @@ from tensoryard.executor.hosts import link
 from tensoryard.executor.hosts.leader import Followers
 from tensoryard.executor.layout import AXES, MESH_LOCK, Compiled, Host, Layout
 
-# JAX exports only the custom calls that later versions will keep. All hosts run this one.
-_ANY_KERNEL = [jax.export.DisabledSafetyCheck.custom_call("ALL")]
-
 
 class SliceLayout(Layout):
     """The devices of all hosts, which `Hardware` gives to a mesh that needs them."""
@@ -73,8 +70,7 @@ class SliceLayout(Layout):
             trees.append(jax.tree.broadcast(results or self.replicated, result))
             return tuple(jax.tree.leaves(result))
 
-        exported = jax.export.export(jax.jit(flat), disabled_checks=_ANY_KERNEL)(*leaves)
-        data = bytes(exported.serialize())
+        data = link.export(flat, leaves, self.platform)
         takes, gives = [leaf.sharding for leaf in leaves], jax.tree.leaves(trees[0])
         given: Any = jax.tree.structure(trees[0])
         followers = self._followers
@@ -93,7 +89,8 @@ class SliceLayout(Layout):
         except BaseException:
             followers.forget([order.id])
             raise
-        scratch_bytes = Compiled(xla, followers.remember(xla, order.id)).scratch_bytes
+        followers.remember(xla, order.id)
+        scratch_bytes = Compiled(xla, xla).scratch_bytes
 
         def call(*values: Any) -> Any:
             pairs = zip(taken.flatten_up_to(values), takes, strict=True)
@@ -120,7 +117,7 @@ class SliceLayout(Layout):
                 made = self._followers.run(run, lambda: jax.block_until_ready(xla(*arguments)))
             except jax.errors.JaxRuntimeError as error:
                 self._followers.forget(run.results)
-                self._settle_donations(run, [arguments[n] for n in donated], arguments)
+                self._settle_donations([arguments[n] for n in donated])
                 self._test_collectives(error)
                 raise
         return list(map(self._followers.remember, made, run.results))
@@ -134,10 +131,10 @@ class SliceLayout(Layout):
             raise jax.errors.JaxRuntimeError(f"{link.cause_of(error)} on host 0") from None
         self._followers.ask(SliceFrame(prepare=run))
 
-    def _settle_donations(self, run: SliceFrame.Run, donated: list[Any], every: list[Any]) -> None:
+    def _settle_donations(self, donated: list[Any]) -> None:
         """What a failed run has used up on any host is gone on all, so that its owner knows."""
         try:
-            self._prepare(SliceFrame.Run(arguments=run.arguments), every)
+            self._prepare(SliceFrame.Run(arguments=map(self._followers.id_of, donated)), donated)
         except jax.errors.JaxRuntimeError:
             for array in donated:
                 array.delete()

@@ -110,9 +110,11 @@ class Trainers:
                 continue
             try:
                 self._retire(key, trainer)
-            except Error as error:
+            except ResourceExhausted as error:
                 _log.warning("idle trainer not saved, so kept", extra={"error": str(error)})
                 trainer.used_at = time.monotonic()
+            except Unavailable as error:
+                _log.error("trainer not saved", extra={"error": str(error)})
             finally:
                 trainer.lock.release()
 
