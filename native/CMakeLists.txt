@@ -21,8 +21,8 @@ find_path(
 
 add_library(
   tensoryard_core OBJECT
-  src/abi.cpp src/backup.cpp src/checksum.cpp src/cuda_device.cpp src/cuda_driver.cpp
-  src/heap.cpp src/host_device.cpp src/pinned_pool.cpp src/transfer.cpp)
+  src/abi.cpp src/backup.cpp src/checksum.cpp src/cuda_checksum.cpp src/cuda_device.cpp
+  src/cuda_driver.cpp src/faults.cpp src/heap.cpp src/host_device.cpp src/pinned_pool.cpp src/transfer.cpp)
 target_include_directories(tensoryard_core PUBLIC include)
 target_include_directories(tensoryard_core SYSTEM PRIVATE ${CUDA_H_DIR})
 target_link_libraries(tensoryard_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

@@ -71,6 +71,8 @@ ty_status ty_configure(uint64_t host_budget, uint64_t margin, const char* backup
 
 // Creates a tag, or changes how later pauses back it up.
 ty_status ty_define_tag(const char* tag, ty_backup backup);
+// Makes each pause of the tag compare checksums, and copy again the segments that have changed.
+ty_status ty_set_readonly(const char* tag);
 
 ty_status ty_allocate(const char* tag, int device, size_t size, void** address);
 // Fails with TY_INVALID, and does nothing, unless a segment starts at `address`.
@@ -83,13 +85,16 @@ const char* ty_tag_of(const void* address);
 // Staging waits for the devices, backs the tags up and makes them inaccessible, but frees nothing.
 // ty_resume() undoes it, discarded contents included. Committing frees the memory and cannot fail:
 // a segment that the driver will not release stays in `resident_bytes` until a later commit.
+//
+// Host memory that has a backup stays readable throughout. Any other access to paused host memory
+// waits for the resume, in a SIGSEGV handler that the first such pause installs.
 ty_status ty_stage_pause(ty_tags tags, ty_report* report);
 ty_status ty_commit_pause(ty_tags tags, ty_report* report);
 
 // Maps memory at the same addresses and restores it. Discarded contents come back as zeros.
 //
 // Backups outlive the resume, and a pause copies only the segments that have none. So call
-// ty_drop_backups() before the contents change.
+// ty_drop_backups() before the contents change, unless the tag is read-only.
 ty_status ty_resume(ty_tags tags, ty_report* report);
 // Does nothing to a paused tag.
 ty_status ty_drop_backups(ty_tags tags);
@@ -99,7 +104,8 @@ ty_status ty_prewarm(ty_tags tags);
 // Unpins the host memory that no backup is using.
 ty_status ty_release_pinned(void);
 
-// Copies part of a paused segment's backup to `target`.
+// Copies part of a segment to `target`, from its backup if it is paused. With no target, it only
+// checks that those bytes can be read and are undamaged.
 ty_status ty_read_backup(const void* address, size_t size, void* target);
 
 ty_status ty_usage(ty_report* report);

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "error.h"
+#include "faults.h"
 #include "heap.h"
 #include "tensoryard.h"
 
@@ -25,6 +26,7 @@ thread_local uint64_t thread_devices = 0;
 std::atomic<const char*> capture_tag{nullptr};
 
 thread_local char last_error[1024];
+thread_local bool holds_heap = false;
 
 const char* process_tag() {
   static const char* const tag = [] {
@@ -73,10 +75,22 @@ ty_status guard(Action action) noexcept {
 
 template <typename Action>
 ty_status with_heap(Action action) noexcept {
-  return guard([&] {
-    std::lock_guard<std::mutex> hold(heap_lock);
-    action(open_heap());
+  std::lock_guard<std::mutex> hold(heap_lock);
+  holds_heap = true;
+  ty_status status = guard([&] { action(open_heap()); });
+  holds_heap = false;
+  return status;
+}
+
+Page classify(const char* address) {
+  Page page = Page::kForeign;
+  if (holds_heap) return page;
+  with_heap([&](Heap& h) {
+    Segment* segment = h.find(address);
+    if (segment && segment->device == TY_HOST)
+      page = segment->mapped ? Page::kActive : Page::kPaused;
   });
+  return page;
 }
 
 template <typename Pointer>
@@ -122,6 +136,10 @@ ty_status ty_define_tag(const char* tag, ty_backup backup) {
   return with_heap([&](Heap& h) { h.define_tag(required(tag), backup); });
 }
 
+ty_status ty_set_readonly(const char* tag) {
+  return with_heap([&](Heap& h) { h.tag(required(tag)).readonly = true; });
+}
+
 ty_status ty_allocate(const char* tag, int device, size_t size, void** address) {
   return with_heap([&](Heap& h) {
     void*& result = *required(address);
@@ -144,6 +162,9 @@ const char* ty_tag_of(const void* address) {
 }
 
 ty_status ty_stage_pause(ty_tags tags, ty_report* report) {
+  with_heap([](Heap& h) {
+    if (h.uses_host()) wait_on_faults(classify);
+  });
   return change(&Heap::stage_pause, tags, report);
 }
 
@@ -167,7 +188,7 @@ ty_status ty_release_pinned(void) {
 
 ty_status ty_read_backup(const void* address, size_t size, void* target) {
   return with_heap([&](Heap& h) {
-    h.read_backup(static_cast<const char*>(address), size, static_cast<char*>(required(target)));
+    h.read_backup(static_cast<const char*>(address), size, static_cast<char*>(target));
   });
 }
 

@@ -44,12 +44,6 @@ const std::vector<Range>& Backup::pinned() const {
   return *none;
 }
 
-void Backup::inherit(Range target) const {
-  for (size_t offset = 0; offset < target.size; offset += kChunk) {
-    read(offset, {target.start + offset, std::min(kChunk, target.size - offset)});
-  }
-}
-
 // Written and read in order. Only a window of it stays in the page cache, where it would take up
 // the very memory that a pause is meant to free.
 class BackupFile {
@@ -107,9 +101,11 @@ class BackupFile {
     if (position >= kBacklog) evict(position - kBacklog, static_cast<off_t>(target.size));
   }
 
-  bool map(off_t position, Range target) const {
-    return mmap(target.start, target.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
-                descriptor_, position) != MAP_FAILED;
+  void map(off_t position, Range target) const {
+    if (mmap(target.start, target.size, PROT_READ, MAP_PRIVATE | MAP_FIXED, descriptor_,
+             position) == MAP_FAILED) {
+      throw failure("map");
+    }
   }
 
   Error damaged() const {
@@ -166,10 +162,8 @@ class DiskBackup final : public Backup {
     if (checksum(target.start, target.size) != sums_[offset / kChunk]) throw file_->damaged();
   }
   void seal() override { file_->seal(); }
-  // A file is never written twice, so a child can map it and pay only for what it touches.
-  void inherit(Range target) const override {
-    if (!file_->map(start_, target)) Backup::inherit(target);
-  }
+  // A file is never written twice, so a forked child can go on using this mapping.
+  void show(Range range) const override { file_->map(start_, range); }
 
  private:
   std::shared_ptr<BackupFile> file_;
@@ -202,6 +196,24 @@ class PageableBackup final : public Backup {
   size_t& in_use_;
   size_t size_;
   char* start_ = nullptr;
+};
+
+class BackupInPlace final : public Backup {
+ public:
+  BackupInPlace(size_t& in_use, Range range) : in_use_(in_use), range_(range) {
+    in_use_ += range_.size;
+  }
+  ~BackupInPlace() override { in_use_ -= range_.size; }
+
+  bool in_place() const override { return true; }
+  void write(size_t, Range) override {}
+  void read(size_t offset, Range target) const override {
+    std::memcpy(target.start, range_.start + offset, target.size);
+  }
+
+ private:
+  size_t& in_use_;
+  Range range_;
 };
 
 class PinnedBackup final : public Backup {
@@ -246,6 +258,10 @@ std::unique_ptr<Backup> make_pinned_backup(PinnedPool& pool, size_t size) {
 
 std::unique_ptr<Backup> make_pageable_backup(size_t& in_use, size_t size) {
   return std::make_unique<PageableBackup>(in_use, size);
+}
+
+std::unique_ptr<Backup> make_backup_in_place(size_t& in_use, Range range) {
+  return std::make_unique<BackupInPlace>(in_use, range);
 }
 
 std::unique_ptr<Backup> make_disk_backup(std::shared_ptr<BackupFile> file, size_t size) {

@@ -1,4 +1,4 @@
-// The three places where a paused segment's contents can wait.
+// The places where a paused segment's contents can wait.
 
 #pragma once
 
@@ -28,8 +28,10 @@ class Backup {
   // Returns once what was written can no longer be lost.
   virtual void seal() {}
 
-  // In a forked child: makes the contents appear at `target`, which is writable.
-  virtual void inherit(Range target) const;
+  // For a host segment: frees the pages under `range`, and leaves the contents readable there.
+  virtual void show(Range) const {}
+  // Whether the segment's own pages hold it, so that a resume has nothing to restore.
+  virtual bool in_place() const { return false; }
 };
 
 // An unnamed file that several backups share. It vanishes with the last of them, or the process.
@@ -39,6 +41,8 @@ std::shared_ptr<BackupFile> open_backup_file(const std::string& folder);
 std::unique_ptr<Backup> make_pinned_backup(PinnedPool& pool, size_t size);
 // `in_use` counts the bytes for as long as the backup lives.
 std::unique_ptr<Backup> make_pageable_backup(size_t& in_use, size_t size);
+// Copying host memory to host memory would free nothing, so such a segment is its own backup.
+std::unique_ptr<Backup> make_backup_in_place(size_t& in_use, Range range);
 std::unique_ptr<Backup> make_disk_backup(std::shared_ptr<BackupFile> file, size_t size);
 
 }  // namespace tensoryard

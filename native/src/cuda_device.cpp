@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "cuda_checksum.h"
 #include "cuda_driver.h"
 #include "device.h"
 #include "error.h"
@@ -68,16 +69,30 @@ class CudaDevice final : public Device {
   }
   void release(Range, Handle handle) override { TY_CUDA(cuMemRelease, handle); }
   void map(Range range, Handle handle) override {
-    const std::vector<CUmemAccessDesc>& access = accessors();
     TY_CUDA(cuMemMap, address(range), range.size, 0, handle, 0);
     try {
-      TY_CUDA(cuMemSetAccess, address(range), range.size, access.data(), access.size());
+      share(range);
     } catch (...) {
       attempt([&] { unmap(range); });
       throw;
     }
   }
   void unmap(Range range) override { TY_CUDA(cuMemUnmap, address(range), range.size); }
+  void share(Range range) override {
+    const std::vector<CUmemAccessDesc>& access = accessors();
+    TY_CUDA(cuMemSetAccess, address(range), range.size, access.data(), access.size());
+  }
+
+  std::optional<uint64_t> checksum(Range range) override {
+    std::optional<uint64_t> sum;
+    if (!checksum_failed_)
+      checksum_failed_ = !attempt([&] { sum = checksum_.of(range, stream()); });
+    return sum;
+  }
+  void read(char* target, Range source) override {
+    synchronize();
+    TY_CUDA(cuMemcpyDtoH_v2, target, address(source), source.size);
+  }
 
   void synchronize() override { check_cuda(driver().cuCtxSynchronize(), "cuCtxSynchronize"); }
   void copy_to_host(char* target, Range source) override {
@@ -110,6 +125,7 @@ class CudaDevice final : public Device {
   void enter() override {
     TY_CUDA(cuCtxPushCurrent_v2, context_);
     accessors_.clear();
+    checksum_failed_ = false;
   }
   void leave() noexcept override {
     CUcontext popped = nullptr;
@@ -160,6 +176,8 @@ class CudaDevice final : public Device {
   size_t page_size_ = 0;
   std::vector<int> peers_;
   std::vector<CUmemAccessDesc> accessors_;  // found once in each Scope
+  CudaChecksum checksum_;
+  bool checksum_failed_ = false;  // tried again in the next Scope
   CUstream stream_ = nullptr;
   std::vector<CUevent> events_;
 };

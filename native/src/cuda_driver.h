@@ -28,11 +28,16 @@
   X(cuMemMap)                      \
   X(cuMemUnmap)                    \
   X(cuMemSetAccess)                \
+  X(cuMemAlloc_v2)                 \
   X(cuMemHostAlloc)                \
   X(cuMemFreeHost)                 \
+  X(cuMemcpyDtoH_v2)               \
   X(cuMemcpyDtoHAsync_v2)          \
   X(cuMemcpyHtoDAsync_v2)          \
   X(cuMemsetD8Async)               \
+  X(cuModuleLoadData)              \
+  X(cuModuleGetFunction)           \
+  X(cuLaunchKernel)                \
   X(cuStreamCreate)                \
   X(cuStreamSynchronize)           \
   X(cuEventCreate)                 \

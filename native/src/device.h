@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -48,9 +49,18 @@ class Device {
   virtual void unreserve(Range range) = 0;
   virtual Handle create(size_t size) = 0;
   virtual void release(Range range, Handle handle) = 0;
-  // Contents survive an unmap for as long as the handle is not released.
+  // Contents survive an unmap for as long as the handle is not released. On the host they can still
+  // be read, so that a save which is under way can finish.
   virtual void map(Range range, Handle handle) = 0;
   virtual void unmap(Range range) = 0;
+
+  // Lets every GPU that the process now uses address a mapped range.
+  virtual void share(Range range) = 0;
+
+  // Empty if the device cannot compute one just now.
+  virtual std::optional<uint64_t> checksum(Range range) = 0;
+  // Copies at once, to any host memory.
+  virtual void read(char* target, Range source) = 0;
 
   // Waits for all work on the device, the program's own included.
   virtual void synchronize() = 0;
@@ -74,6 +84,8 @@ class Device {
 };
 
 std::unique_ptr<Device> open_host_device();
+// Puts new pages under a host range once `fill` has written them, so no reader sees them half done.
+void replace_host_pages(Range range, const std::function<void(char*)>& fill);
 std::unique_ptr<Device> open_cuda_device(int ordinal);
 void cuda_device_uuid(int ordinal, unsigned char uuid[16]);
 

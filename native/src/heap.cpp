@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 #include <future>
+#include <utility>
 
 #include "error.h"
 
@@ -118,6 +119,7 @@ void Heap::free(char* address) {
   Segment segment = std::move(segments_.extract(found).mapped());
   Device& on = *port(segment.device).device;
   Device::Scope scope(on);
+  segment.backup.reset();
   if (segment.mapped) on.synchronize();  // Callers count on this, as cudaFree does it.
   segment.release(on);
   on.unreserve(segment.range);
@@ -134,14 +136,13 @@ Report Heap::stage_pause(const Tags& tags) {
   Tags active = those(tags, false);
   Transfers transfers = plan(active, needs_backup);
   try {
+    choose_copies(transfers);
     make_backups(transfers);
     run_in_parallel(move_out, transfers);
   } catch (const std::exception& error) {
     bool undone = insist_on_each(transfers, [](auto& item, Device& on) { item.segment->map(on); });
     for (auto& entry : transfers) {
-      for (auto [segment, copy] : entry.second.items) {
-        if (copy) segment->backup.reset();
-      }
+      for (auto& item : entry.second.items) item.segment->backup.reset();
     }
     if (undone) throw;
     // The memory is still held, so a resume that works brings all of it back.
@@ -216,19 +217,25 @@ void Heap::prewarm(const Tags& tags) {
 
 void Heap::read_backup(const char* address, size_t size, char* target) {
   Segment* segment = find(address);
-  if (segment == nullptr || !segment->tag->paused || !segment->backup) {
-    throw Error(TY_INVALID, "This memory has no backup: it is not paused, or was discarded.");
-  }
+  if (segment == nullptr) throw Error(TY_INVALID, "This memory is in no tag.");
   auto begin = static_cast<size_t>(address - segment->range.start);
   if (size > segment->range.size - begin) {
     throw Error(TY_INVALID, "The range runs past the end of its segment.");
   }
-  std::vector<char> chunk(kChunk);
+  if (segment->mapped) {
+    Device& on = *port(segment->device).device;
+    Device::Scope scope(on);
+    if (target) on.read(target, {segment->range.start + begin, size});
+    return;
+  }
+  if (!segment->backup) throw Error(TY_TAG_PAUSED, "This memory is paused, and has no backup.");
+  if (target == nullptr && !segment->backup->on_disk()) return;
+  std::vector<char> chunk(std::min(kChunk, segment->range.size));
   for (size_t at = begin, end = begin + size; at < end;) {
     size_t offset = at / kChunk * kChunk;
     segment->backup->read(offset, {chunk.data(), std::min(kChunk, segment->range.size - offset)});
     size_t count = std::min(end, offset + kChunk) - at;
-    std::memcpy(target + (at - begin), chunk.data() + (at - offset), count);
+    if (target) std::memcpy(target + (at - begin), chunk.data() + (at - offset), count);
     at += count;
   }
 }
@@ -250,11 +257,7 @@ void Heap::bequeath() noexcept {
   for (auto& entry : segments_) {
     Segment& segment = entry.second;
     if (segment.device != TY_HOST || segment.mapped) continue;
-    attempt([&] {
-      bool lost = lost_contents(segment);
-      segment.map(*port(TY_HOST).device);
-      if (lost && segment.backup) segment.backup->inherit(segment.range);
-    });
+    attempt([&] { segment.map(*port(TY_HOST).device); });
   }
   // Or the parent's backup files would fill the disk for as long as the child lives.
   for (auto& entry : segments_) {
@@ -265,9 +268,23 @@ void Heap::bequeath() noexcept {
 
 Port& Heap::port(int device) {
   Port& found = ports_[device];
-  if (!found.device)
+  if (!found.device) {
     found.device = device == TY_HOST ? open_host_device() : open_cuda_device(device);
+    if (device != TY_HOST) share_with_new_gpu();
+  }
   return found;
+}
+
+void Heap::share_with_new_gpu() {
+  for (auto& entry : segments_) {
+    Segment& segment = entry.second;
+    if (!segment.mapped) continue;
+    attempt([&] {
+      Device& on = *port(segment.device).device;
+      Device::Scope scope(on);
+      on.share(segment.range);
+    });
+  }
 }
 
 Heap::Transfers Heap::plan(const Tags& tags, bool (*needs_copy)(const Segment&)) {
@@ -283,6 +300,22 @@ Heap::Transfers Heap::plan(const Tags& tags, bool (*needs_copy)(const Segment&))
 }
 
 size_t Heap::host_room() const { return host_budget_ - std::min(host_budget_, host_bytes()); }
+
+// Adds the segments of read-only tags that have changed since their backups, or may have.
+void Heap::choose_copies(Transfers& transfers) {
+  for (auto& entry : transfers) {
+    Device& on = *entry.second.port->device;
+    std::optional<Device::Scope> scope;
+    for (auto& [segment, copy] : entry.second.items) {
+      if (on.is_host()) segment->unmap(on);  // From here on, a write waits and cannot be lost.
+      if (!segment->tag->readonly) continue;
+      if (!scope) scope.emplace(on), on.synchronize();
+      auto before = std::exchange(segment->checksum, on.checksum(segment->range));
+      if (!before || before != segment->checksum) segment->backup.reset();
+      copy = needs_backup(*segment);
+    }
+  }
+}
 
 void Heap::pin_for(const Transfers& transfers) {
   size_t wanted = 0;
@@ -311,7 +344,9 @@ void Heap::make_backups(Transfers& transfers) {
       if (kind == TY_BACKUP_HOST && size <= pinned_.available()) {
         segment->backup = make_pinned_backup(pinned_, size);
       } else if (kind == TY_BACKUP_PAGEABLE && size <= host_room()) {
-        segment->backup = make_pageable_backup(pageable_bytes_, size);
+        segment->backup = entry.first == TY_HOST
+                              ? make_backup_in_place(pageable_bytes_, segment->range)
+                              : make_pageable_backup(pageable_bytes_, size);
       } else {
         std::shared_ptr<BackupFile>& file = files[segment->tag];
         if (!file) file = open_backup_file(backup_dir_);

@@ -33,6 +33,8 @@ class Heap {
   void free(char* address);
   Segment* find(const char* address);
 
+  bool uses_host() const { return ports_.count(TY_HOST) > 0; }
+
   Report stage_pause(const Tags& tags);
   Report commit_pause(const Tags& tags);
   Report resume(const Tags& tags);
@@ -52,6 +54,8 @@ class Heap {
 
   Port& port(int device);
   Transfers plan(const Tags& tags, bool (*needs_copy)(const Segment&));
+  void choose_copies(Transfers& transfers);
+  void share_with_new_gpu();
   void pin_for(const Transfers& transfers);
   void make_backups(Transfers& transfers);
   void check_room(int device, size_t size);

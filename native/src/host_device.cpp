@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "checksum.h"
 #include "device.h"
 #include "error.h"
 
@@ -26,12 +27,19 @@ class HostDevice final : public Device {
   void unreserve(Range range) override { check(munmap(range.start, range.size), "free"); }
   Handle create(size_t) override { return 0; }
   void release(Range range, Handle) override {
+    check(mprotect(range.start, range.size, PROT_NONE), "release");  // so that none reads zeros
     check(madvise(range.start, range.size, MADV_DONTNEED), "release");
   }
   void map(Range range, Handle) override {
     check(mprotect(range.start, range.size, PROT_READ | PROT_WRITE), "map");
   }
-  void unmap(Range range) override { check(mprotect(range.start, range.size, PROT_NONE), "unmap"); }
+  void unmap(Range range) override { check(mprotect(range.start, range.size, PROT_READ), "unmap"); }
+  void share(Range) override {}
+
+  std::optional<uint64_t> checksum(Range range) override {
+    return tensoryard::checksum(range.start, range.size);
+  }
+  void read(char* target, Range source) override { copy_to_host(target, source); }
 
   void synchronize() override {}
   void copy_to_host(char* target, Range source) override {
@@ -59,5 +67,22 @@ class HostDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> open_host_device() { return std::make_unique<HostDevice>(); }
+
+void replace_host_pages(Range range, const std::function<void(char*)>& fill) {
+  HostDevice host;
+  Range fresh{host.reserve(range.size), range.size};
+  try {
+    host.map(fresh, 0);
+    fill(fresh.start);
+    host.unmap(fresh);
+    if (mremap(fresh.start, fresh.size, range.size, MREMAP_MAYMOVE | MREMAP_FIXED, range.start) ==
+        MAP_FAILED) {
+      throw system_error("map host memory");
+    }
+  } catch (...) {
+    attempt([&] { host.unreserve(fresh); });
+    throw;
+  }
+}
 
 }  // namespace tensoryard

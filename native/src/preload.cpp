@@ -33,7 +33,10 @@ int cudaMalloc(void** address, size_t size) {
   if (int status = call_runtime("cudaGetDevice", &device)) return status;
   const char* tag = ty_preload_tag(device);
   if (tag == nullptr || size == 0) return call_runtime("cudaMalloc", address, size);
-  return ty_allocate(tag, device, size, address) == TY_OK ? kSuccess : kOutOfMemory;
+  ty_status status = ty_allocate(tag, device, size, address);
+  // What runs during a pause, such as a handler that saves, still gets its small buffers.
+  if (status == TY_TAG_PAUSED) return call_runtime("cudaMalloc", address, size);
+  return status == TY_OK ? kSuccess : kOutOfMemory;
 }
 
 int cudaFree(void* address) {

@@ -13,6 +13,7 @@ namespace tensoryard {
 struct Tag {
   std::string name;
   ty_backup backup = TY_BACKUP_AUTO;
+  bool readonly = false;
   bool paused = false;
 };
 
@@ -21,6 +22,8 @@ struct Tag {
 //   active   memory, mapped
 //   staged   memory, not mapped
 //   paused   neither
+//
+// On the host, a staged segment can still be read, and so can a paused one that has a backup.
 struct Segment {
   Range range;
   int device = TY_HOST;
@@ -30,6 +33,8 @@ struct Segment {
   // Set when the memory is left from a failed resume, and so may hold anything.
   bool stale = false;
   std::unique_ptr<Backup> backup;
+  // In a read-only tag: that of the contents at the latest pause.
+  std::optional<uint64_t> checksum;
 
   void map(Device& on) {
     if (!memory) memory = on.create(range.size);
@@ -42,7 +47,7 @@ struct Segment {
   }
   void release(Device& on) {
     unmap(on);
-    if (memory) on.release(range, *memory);
+    if (memory) on.is_host() && backup ? backup->show(range) : on.release(range, *memory);
     memory.reset();
     stale = false;
   }

@@ -158,15 +158,38 @@ void save_and_unmap(Transfer& transfer) {
   }
 }
 
+// Neighbours share one mapping, as a process may have only so many.
+void restore_on_host(Transfer& transfer) {
+  Stopwatch watch(transfer.copy_seconds);
+  std::vector<Segment*> wanted;
+  for (auto [segment, copy] : transfer.items) {
+    if (copy && segment->backup && !segment->backup->in_place()) wanted.push_back(segment);
+  }
+  for (size_t first = 0, end = 0; first < wanted.size(); first = end) {
+    Range run{wanted[first]->range.start, 0};
+    while (end < wanted.size() && wanted[end]->range.start == run.start + run.size) {
+      run.size += wanted[end++]->range.size;
+    }
+    replace_host_pages(run, [&](char* fresh) {
+      for (size_t i = first; i < end; ++i) {
+        Range range = wanted[i]->range;
+        read_chunks(*wanted[i]->backup, 0, {fresh + (range.start - run.start), range.size});
+      }
+    });
+    for (size_t i = first; i < end; ++i) wanted[i]->memory = Handle{};
+  }
+}
+
 void map_and_restore(Transfer& transfer) {
   Device& device = *transfer.port->device;
   Ring ring(*transfer.port);
+  if (device.is_host()) restore_on_host(transfer);
   for (auto [segment, copy] : transfer.items) {
     {
       Stopwatch watch(transfer.map_seconds);
       segment->map(device);
     }
-    if (!copy) continue;
+    if (!copy || device.is_host()) continue;
     Stopwatch watch(transfer.copy_seconds);
     if (!segment->backup) {
       device.zero_fresh(segment->range);
@@ -174,7 +197,7 @@ void map_and_restore(Transfer& transfer) {
       for_each_pinned_piece(*segment,
                             [&](Range part, char* host) { device.copy_from_host(part, host); });
     } else {
-      device.is_host() ? read_chunks(*segment->backup, 0, segment->range) : ring.restore(*segment);
+      ring.restore(*segment);
     }
   }
   Stopwatch watch(transfer.copy_seconds);

@@ -52,14 +52,14 @@ def test_a_region_keeps_its_contents_only_when_asked(tag, options):
     assert same(tensor, expected if options else torch.zeros_like(expected))
 
 
-def test_regions_that_disagree_lose_nothing(tag):
+def test_each_region_of_a_tag_has_its_own_backup(tag):
     expected, tensors = noise(), []
     for keep in (False, True, False):
         with torch_memory_saver.region(tag, enable_cpu_backup=keep):
             tensors.append(expected.cuda())
     torch_memory_saver.pause(tag)
     torch_memory_saver.resume(tag)
-    assert same(tensors[1], expected)
+    assert [same(tensor, expected) for tensor in tensors] == [False, True, False]
 
 
 def test_graphs_and_settings(tag, tmp_path):

@@ -133,6 +133,27 @@ def test_pinned_memory_is_kept_within_the_budget_or_released_on_request(tag):
     assert all(same(*pair) for pair in pairs)
 
 
+def test_read_only_memory_is_copied_again_when_the_gpu_cannot_checksum_it(tag):
+    tensor, expected = tagged(tag, 16 * MiB, readonly=True)
+    with control.failing(call="cuLaunchKernel", times=99):
+        for _ in range(2):
+            tensor.data.copy_(expected := noise(16 * MiB))
+            assert memory.pause(tag).tags[0].copied_bytes == 16 * MiB
+            memory.resume(tag)
+            assert same(tensor, expected)
+
+
+def test_a_gpus_first_tagged_memory_gives_it_access_to_its_peers():
+    code = """
+        import ctypes, torch
+        from tensoryard import memory
+        with memory.region(device=[0, 1]):
+            tensors = [torch.empty(4, device=device) for device in ("cuda:0", "cuda:1")]
+        print(ctypes.CDLL("libcuda.so.1").fakeCanRead(1, ctypes.c_void_p(tensors[0].data_ptr())))
+    """
+    assert run_python(code) == "1"
+
+
 def test_a_peer_gets_access_only_once_the_process_uses_it():
     code = """
         import ctypes, torch

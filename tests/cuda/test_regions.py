@@ -146,6 +146,18 @@ def test_a_graph_replays_after_its_pool_and_inputs_were_paused(new_tag):
     assert memory.pause(pool).tags[0].freed_bytes == 0
 
 
+def test_a_graph_that_shares_a_discarded_pool_keeps_its_own_results(tag):
+    source, first, second = (expected := noise()).cuda(), *(torch.cuda.CUDAGraph() for _ in "12")
+    with memory.cuda_graph(first, tag, backup="none"):
+        source.clone()
+    with memory.cuda_graph(second, tag, pool=first.pool()):
+        result = source.clone()
+    second.replay()
+    memory.pause(tag)
+    memory.resume(tag)
+    assert same(result, expected)
+
+
 def test_a_graph_pool_from_elsewhere_is_refused(tag):
     capture = memory.cuda_graph(torch.cuda.CUDAGraph(), tag, pool=torch.cuda.graph_pool_handle())
     with refused("BAD_REQUEST", "not in tag"), capture:

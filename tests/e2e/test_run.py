@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.jobs import PROGRAMS, MiB, open_node, refused
-from tests.servers import cli, wait_until
+from tests.servers import cli
 from tests.torchrun import LOOPBACK, losses, torchrun, wait_for_steps
 
 RUN = (sys.executable, "-m", "tensoryard", "run")
@@ -86,29 +86,52 @@ def test_a_program_with_no_safe_point_is_not_paused_and_signals_reach_it(node):
     assert job.process.wait() == -signal.SIGTERM
 
 
-@pytest.mark.parametrize("insist", [False, True], ids=["handled", "sent again"])
-def test_a_handler_that_reads_the_weights_waits_for_the_resume(node, insist, capfd):
-    script = """
-import signal, sys, time, torch
+SAVING = """
+import os, signal, sys, threading, time, torch
 model = torch.nn.Linear(512, 512)
 torch.nn.init.ones_(model.weight)
-signal.signal(signal.SIGTERM, lambda *_: print(int(model.weight.mean()) + 40, flush=True))
-model(torch.ones(512))
-print(1, flush=True)
-while True:
-    model(torch.ones(512)), time.sleep(0.01)
+def save():
+    torch.save(model.state_dict(), sys.argv[1])
+    print(int(torch.load(sys.argv[1])["weight"].sum()), flush=True)
+def saver():
+    while os.read(0, 99):
+        save()
+def loop(lease):
+    signal.signal(signal.SIGTERM, lambda *_: (save(), sys.exit(3)))
+    threading.Thread(target=saver, daemon=True).start()
+    print(1, flush=True)
+    while True:
+        with lease():
+            model(torch.ones(512)), time.sleep(0.01)
 """
-    job = node.start(*RUN, "--name", "job", "--", sys.executable, "-c", script)
+ENDINGS = {
+    "run": "model(torch.ones(512)), loop(torch.no_grad)",
+    "leases": "from tensoryard.memory import *; adopt(model), attach('job'), loop(lease)",
+}
+
+
+@pytest.mark.parametrize("mode", ENDINGS)
+def test_a_paused_job_saves_from_a_thread_and_from_its_sigterm_handler(node, tmp_path, mode):
+    launcher = (*RUN, "--name", "job", "--") if mode == "run" else ()
+    script = SAVING + ENDINGS[mode]
+    job = node.start(*launcher, sys.executable, "-c", script, tmp_path / "checkpoint")
     job.read()
-    node.agent.pause("job")
+    assert node.agent.pause("job")[0].report.tags[0].freed_bytes >= MiB
+    job.tell("save")
+    assert job.read() == 512 * 512
+    assert node.agent.workloads()[0].status.tags[0].usage[0].resident_bytes == 0
     job.process.terminate()
-    wait_until(lambda: "SIGTERM will be handled after the resume" in capfd.readouterr().err)
-    if insist:
-        job.process.terminate()
-        assert job.process.wait() == -signal.SIGTERM
-    else:
-        assert node.agent.resume("job")[0].report.tags[0].changed
-        assert job.read() == 41
+    assert (job.read(), job.process.wait()) == (512 * 512, 3)
+
+
+def test_a_program_that_shares_grows_and_frees_its_tensors_runs_as_it_would(node):
+    command = (sys.executable, PROGRAMS / "habits.py")
+    plain, job = node.start(*command), node.start(*RUN, "--name", "job", "--", *command)
+    assert job.read() == plain.read()
+    (tag,) = node.agent.workloads()[0].status.tags
+    assert tag.usage[0].resident_bytes >= 64 * 64 * 4
+    assert tag.skipped_bytes == 3 * 64 * 64 * 4
+    assert "has 48" in cli("memory", "list", env=node.env).stdout
 
 
 def test_the_exit_code_passes_through_and_the_users_sitecustomize_still_runs(tmp_path):

@@ -286,6 +286,48 @@ CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t size, C
   return machine().fill(pointer(target), value, size, stream);
 }
 
+CUresult cuMemAlloc(CUdeviceptr* start, size_t size) {
+  CALL_IN_CONTEXT;
+  size = (size + Machine::granularity() - 1) / Machine::granularity() * Machine::granularity();
+  CUmemGenericAllocationHandle handle = 0;
+  if (CUresult error = machine().create(&handle, size, current)) return error;
+  machine().reserve(start, size);
+  machine().map(*start, size, handle);
+  return machine().grant(*start, size, current);
+}
+
+// No PTX runs here. The library's checksum kernel is imitated, which tests only how it is launched.
+CUresult cuModuleLoadData(CUmodule* module, const void* source) {
+  CALL_IN_CONTEXT;
+  FAKE_REQUIRE(std::strstr(static_cast<const char*>(source), ".entry tensoryard_checksum("),
+               CUDA_ERROR_NOT_SUPPORTED);
+  ANSWER(module, reinterpret_cast<CUmodule>(context_of(current)));
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
+  CALL;
+  ANSWER(function, reinterpret_cast<CUfunction>(module));
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, unsigned, CUstream handle, void** arguments, void**) {
+  CALL_ON_STREAM(handle);
+  FAKE_REQUIRE(reinterpret_cast<CUcontext>(function) == context_of(current),
+               CUDA_ERROR_INVALID_HANDLE);
+  const uint64_t* words = *static_cast<uint64_t**>(arguments[0]);
+  uint64_t count = *static_cast<uint64_t*>(arguments[1]);
+  uint64_t* total = *static_cast<uint64_t**>(arguments[2]);
+  FAKE_REQUIRE(machine().device_of(words, 8 * count) == current, CUDA_ERROR_ILLEGAL_ADDRESS);
+  stream.add([=] {
+    for (uint64_t index = 0; index < count; ++index) {
+      uint64_t word = (words[index] ^ index * 0x9e3779b97f4a7c15) * 0xbf58476d1ce4e5b9;
+      word = (word ^ word >> 32) * 0x94d049bb133111eb;
+      *total += word ^ word >> 29;
+    }
+  });
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamCreate(CUstream* handle, unsigned) {
   CALL_IN_CONTEXT;
   ANSWER(handle, reinterpret_cast<CUstream>(machine().new_stream(current)));

@@ -3,6 +3,7 @@ import dataclasses
 import gc
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,21 +13,11 @@ from tests.fake_cuda import control
 from tests.jobs import refused
 from tests.memory.tensors import DEVICE, noise, same, tagged
 
-needs_swap = pytest.mark.skipif(
-    not torch_internals.can_swap_storage(), reason="this torch cannot move unseen views"
-)
-
 
 def tag_of(tensor):
     return native.tag_of(tensor.data_ptr())
 
 
-@pytest.fixture(params=[pytest.param(True, marks=needs_swap), False], ids=["swap", "no swap"])
-def _either_torch(request, monkeypatch):
-    monkeypatch.setattr(torch_internals, "can_swap_storage", lambda: request.param)
-
-
-@pytest.mark.usefixtures("_either_torch")
 def test_a_module_keeps_its_tied_weights_buffers_and_gradients(tag):
     model = torch.nn.Sequential(
         torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 8)
@@ -53,7 +44,6 @@ def test_a_scripted_module_is_adopted_too(tag):
     assert set(map(tag_of, model.state_dict().values())) == {tag}
 
 
-@pytest.mark.usefixtures("_either_torch")
 def test_views_in_a_tree_still_share_their_storage(tag):
     @dataclasses.dataclass
     class Cache:
@@ -66,7 +56,6 @@ def test_views_in_a_tree_still_share_their_storage(tag):
     assert tag_of(base) == tag
 
 
-@needs_swap
 def test_a_view_that_was_not_passed_follows(tag):
     base = noise().to(DEVICE)
     view = base[100:]
@@ -74,16 +63,17 @@ def test_a_view_that_was_not_passed_follows(tag):
     assert view.data_ptr() == base.data_ptr() + 400
 
 
-def test_a_view_that_cannot_follow_is_refused(tag, monkeypatch):
-    monkeypatch.setattr(torch_internals, "can_swap_storage", lambda: False)
-    base = noise().to(DEVICE)
-    _view = base[100:]
-    with refused("CANNOT_ADOPT", "views that were not passed in"):
-        memory.adopt(base, tag)
+def test_an_adopted_tensor_can_still_grow_and_its_storage_be_freed_and_made_again(tag):
+    tensor, expected = tagged(tag, 4096)
+    assert same(tensor.resize_(1 << 20)[:1024], expected)
+    memory.adopt(tensor, tag)
+    tensor.untyped_storage().resize_(0)
+    assert memory.pause(tag).tags[0].freed_bytes == 0
+    tensor.untyped_storage().resize_(4 << 20)
+    assert same(tensor.copy_(expected := noise(4 << 20)), expected)
 
 
 @pytest.mark.skipif(control.is_active(), reason="the stand-in runs no kernels")
-@pytest.mark.usefixtures("_either_torch")
 def test_an_optimizers_state_is_adopted_as_it_appears(tag):
     model = torch.nn.Linear(8, 8).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters())
@@ -112,14 +102,26 @@ def test_adopting_again_is_free_or_moves_to_the_new_tag(new_tag):
     assert same(tensor, expected)
 
 
-@needs_swap
-def test_a_numpy_view_is_never_left_dangling(tag):
-    tensor = torch.arange(1 << 22)
-    array = tensor.numpy()
-    with pytest.warns(UserWarning, match="NumPy"):
-        memory.adopt(tensor, tag)
-    gc.collect()
-    assert array[-1] == (1 << 22) - 1
+@pytest.mark.parametrize("wrap", [torch.from_numpy, torch.from_dlpack, None])
+def test_a_tensor_that_shares_memory_with_an_array_is_left_alone_and_counted(tag, wrap):
+    tensor = wrap(array := np.zeros(1024, "float32")) if wrap else torch.zeros(1024)
+    array = array if wrap else tensor.numpy()
+    with pytest.warns(UserWarning, match="4.* of tensors were not adopted.*NumPy"):
+        memory.adopt([tensor, fine := torch.ones(2)], tag)
+    memory.pause(tag)
+    array += 1
+    assert tensor.sum() == 1024
+    assert (tag_of(fine), memory.stats()[tag].skipped_bytes) == (tag, 4096)
+    del tensor, array
+    assert memory.stats()[tag].skipped_bytes == 0
+
+
+def test_a_tensor_whose_array_is_gone_and_a_mapped_checkpoint_are_adopted(tag, tmp_path):
+    torch.save(expected := noise(), tmp_path / "saved")
+    tensors = [torch.load(tmp_path / "saved", mmap=True), expected.clone()]
+    tensors[1].numpy()
+    memory.adopt(tensors, tag)
+    assert [(tag_of(x), same(x, expected)) for x in tensors] == [(tag, True)] * 2
 
 
 @pytest.mark.parametrize(
@@ -164,6 +166,7 @@ def test_the_private_torch_names_are_there():
     view = base[1:]
     assert torch_internals.view_base(view) is base
     assert torch_internals.storage_users(base.untyped_storage()) == 2
-    base.detach().add_(1)
-    assert torch_internals.version(base) == 1
-    assert torch_internals.can_swap_storage() == (torch.__version__ >= "2.13")
+    assert torch_internals.address(base.untyped_storage()) == base.data_ptr()
+    assert hasattr(torch.UntypedStorage, torch_internals.WRITE_STORAGE)
+    found = torch_internals.own_tensors(torch.nn.BatchNorm1d(1, affine=True))
+    assert {name for name, _, is_parameter in found if not is_parameter} >= {"running_mean"}

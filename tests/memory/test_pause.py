@@ -10,6 +10,7 @@ import torch
 
 from tensoryard import memory
 from tensoryard.memory import native
+from tensoryard.memory.compat import torch_memory_saver
 from tests.fake_cuda import control
 from tests.jobs import MiB, refused, run_python
 from tests.memory.tensors import DEVICE, noise, same, tagged
@@ -118,11 +119,29 @@ def test_a_read_only_tag_is_copied_once_and_again_after_a_change(tag):
         return copied > 0
 
     assert [cycle(), cycle()] == [True, False]
-    tensor.data.copy_(expected := noise())  # Autograd cannot see this one.
     memory.mark_changed(tag)
     assert [cycle(), cycle()] == [True, False]
-    tensor.copy_(expected := noise())  # Forgetting to mark this one loses nothing.
+    tensor.data.copy_(expected := noise())  # Autograd cannot see this one.
     assert [cycle(), cycle()] == [True, False]
+    expected[[5, 70_001]] = expected[[70_001, 5]]  # A plain sum would miss these two.
+    tensor.data.copy_(expected)
+    assert [cycle(), cycle()] == [True, False]
+    tensor.data.copy_(expected := expected ^ -(2**31))
+    assert [cycle(), cycle()] == [True, False]
+
+
+@pytest.mark.parametrize("backup", ["disk", "pageable"])
+def test_read_only_memory_keeps_what_numpy_and_a_fused_optimizer_write(tag, backup):
+    model = torch.nn.Linear(4, 4)
+    memory.adopt(model, tag, backup=backup, readonly=True)
+    model(torch.ones(4)).sum().backward()
+    fused = torch.optim.AdamW(model.parameters(), lr=1, fused=True).step
+    for write in (dict, fused, lambda: model.weight.detach().numpy().fill(3)):
+        write()
+        expected = model.weight.detach().clone()
+        memory.pause(tag)
+        memory.resume(tag)
+        assert same(model.weight, expected)
 
 
 def test_backups_past_the_host_budget_go_to_disk(tag):
@@ -281,8 +300,58 @@ def test_bad_options_are_refused(tag, options, message):
         tagged(tag, **options)
 
 
-def test_a_tag_keeps_its_options(tag):
-    tagged(tag, backup="disk")
-    tagged(tag)
-    with refused("BAD_REQUEST", "already has backup='disk'"):
-        tagged(tag, backup="none")
+def test_what_is_added_to_a_tag_has_the_backup_that_it_asked_for_or_the_default(tag):
+    scratch, _ = tagged(tag, 16 * MiB, backup="none")
+    kept = [tagged(tag, 16 * MiB), tagged(tag, 16 * MiB, backup="pageable")]
+    (report,) = memory.pause(tag).tags
+    assert (report.freed_bytes, report.copied_bytes, report.discarded) == (48 * MiB, 32 * MiB, True)
+    memory.resume(tag)
+    assert all(same(*pair) for pair in kept)
+    assert not scratch.cpu().any()
+
+    scratch.copy_(expected := noise(16 * MiB))
+    memory.adopt(scratch, tag)
+    assert not memory.pause(tag).tags[0].discarded
+    memory.resume(tag)
+    assert same(scratch, expected)
+
+
+def test_a_compat_region_on_the_tag_does_not_discard_what_is_adopted(tag):
+    torch_memory_saver.region(tag)
+    pair = tagged(tag)
+    memory.pause(tag)
+    memory.resume(tag)
+    assert same(*pair)
+
+
+def test_of_a_module_only_the_weights_that_a_reload_restores_are_discarded(tag):
+    model = torch.nn.Linear(8, 8)
+    model.register_buffer("rotary", torch.rand(8), persistent=False)
+    model.register_buffer("running", torch.rand(8))
+    model.weight_scale, model.hidden = (torch.nn.Parameter(torch.rand(8)) for _ in range(2))
+    model.register_state_dict_post_hook(lambda _, state, *__: state.__delitem__("hidden"))
+    model.to(DEVICE).table = torch.rand(8).to(DEVICE)
+    model.bias.grad = torch.rand(8).to(DEVICE)
+    kept = [model.rotary, model.running, model.weight_scale, model.hidden, model.table]
+    pairs = [(x, x.detach().to("cpu", copy=True)) for x in [*kept, model.bias.grad]]
+    memory.adopt(model, tag, backup="none")
+    memory.pause(tag)
+    assert memory.stats()[tag].resident_bytes == 0
+    memory.resume(tag)
+    assert all(same(*pair) for pair in pairs)
+    assert not model.weight.cpu().any()
+
+
+@pytest.mark.slow
+def test_a_discarded_llama_predicts_the_same_after_its_reload(tag):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    model, tokens = transformers.LlamaForCausalLM(config), torch.arange(32)[None]
+    saved = {name: value.clone() for name, value in model.state_dict().items()}
+    expected = model(tokens).logits.detach()
+    memory.adopt(model, tag, backup="none")
+    memory.on_resume(lambda: model.load_state_dict(saved), tag)
+    assert memory.pause(tag).tags[0].discarded
+    memory.resume(tag)
+    assert torch.equal(model(tokens).logits, expected)

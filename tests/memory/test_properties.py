@@ -38,7 +38,7 @@ class Memory(RuleBasedStateMachine):
     @rule(slot=slots, size=st.sampled_from([4, 70_000, 1_100_000]))
     def allocate(self, slot, size):
         if slot not in self.paused:
-            self.tensors[slot].append(tagged(self.names[slot], size))
+            self.tensors[slot].append(tagged(self.names[slot], size, **OPTIONS[slot]))
 
     @rule(slot=slots)
     def free(self, slot):

@@ -19,8 +19,7 @@ proceed = threading.Event()
 
 def fill(tag, size, device=native.HOST, backup=None):
     """The stand-in's device memory can be written directly, like the host's."""
-    WORKLOAD.define(tag, backup, None)
-    address = native.allocate(tag, device, size)
+    address = native.allocate(WORKLOAD.define(tag, backup, None).name, device, size)
     pattern = random.Random(address).randbytes(4096) * (size // 4096)
     ctypes.memmove(address, pattern, size)
     blocks.append((address, pattern))

@@ -163,6 +163,6 @@ def undoing(change: Change) -> Iterator[None]:
         notes = [f"Undoing the pause failed: {problem}" for problem in problems]
         discarded = [tag.name for r in change.results for tag in r.report.tags if tag.discarded]
         if not problems:
-            zeroed = f", with {', '.join(discarded)} zeroed" if discarded else ""
-            notes.append(f"The pause was undone{zeroed}.")
+            reloaded = f", and on_resume reloaded {', '.join(discarded)}" if discarded else ""
+            notes.append(f"The pause was undone{reloaded}.")
         raise type(error)(error.reason, " ".join([str(error), *notes]), error.metadata) from None

@@ -41,6 +41,10 @@ def print_workloads(workloads: Sequence["Workload"]) -> None:
             rows.append((*who, tag.name, state(tag) + doubt, resident, paused, devices, holders))
     columns = ("Workload", ">Pid", "Owner", "Tag", "State", ">Resident", ">Paused")
     print_table((*columns, "Devices", "Holders"), rows)
+    for workload in workloads:
+        if skipped := sum(tag.skipped_bytes for tag in workload.status.tags):
+            name = printable(title(workload))
+            print(f"{name} has {format_size(skipped)} of tensors that cannot be paused.")
 
 
 def print_results(results: Iterable["pb.Result"]) -> None:

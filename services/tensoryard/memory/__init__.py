@@ -3,6 +3,7 @@
 Tensors enter a tag through `adopt` (adoption.py) or `region` (regions.py). The program uses them
 under a `lease` (gate.py). A pause or resume (changes.py) comes from a call here or from the agent
 (attachment.py, commands.py), and the native library (native.py) moves the bytes.
+While they are paused, a guard (guard.py) lets tensors be saved and makes other uses wait.
 
 Importing this package imports neither torch nor gRPC.
 """
@@ -23,7 +24,7 @@ from tensoryard.api.memory.v1.workload_pb2 import Report
 from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason
 from tensoryard.memory import attachment, changes, native
 from tensoryard.memory.gate import Lease
-from tensoryard.memory.workload import WORKLOAD
+from tensoryard.memory.workload import SIZES, WORKLOAD, parts_of
 from tensoryard.rpc import link
 
 if TYPE_CHECKING:
@@ -70,14 +71,16 @@ def adopt(
 ) -> None:
     """Moves existing CPU or CUDA tensors into `tag`, keeping shared storage and views.
 
-    Their addresses change this once, so adopt before capturing CUDA graphs.
+    Their addresses change this once, so adopt before capturing CUDA graphs. A tensor whose memory
+    another library shares, such as a NumPy array, stays where it is, with a warning.
 
     Args:
         tensors: A tensor, a module, an optimizer (its state, now and as it appears), or lists,
             dicts and dataclasses of these.
-        backup: Where the contents wait during a pause. A new tag's default is "auto": pinned
-            host memory for CUDA, and disk for CPU. "none" discards them.
-        readonly: Keeps the backup, so that later pauses copy nothing. See `mark_changed`.
+        backup: Where these tensors' contents wait during a pause. The default is "auto": pinned
+            host memory for CUDA, and disk for CPU. "none" lets a pause discard them; of a module,
+            only the weights that its state dict would load again.
+        readonly: Keeps the backup, so that later pauses copy only what has changed.
     """
     from tensoryard.memory import adoption
 
@@ -153,7 +156,7 @@ def pause(*tags: str, holder: str = changes.DEFAULT_HOLDER, timeout: float | Non
     """
     link.check_name("A holder", holder)
     seconds = _checked_timeout(math.inf if timeout is None else timeout)
-    return changes.run(changes.Pause(WORKLOAD, changes.Request(tags, holder)), seconds)
+    return changes.run(changes.Pause(WORKLOAD, changes.Request(tags, holder, is_own=True)), seconds)
 
 
 def resume(*tags: str, holder: str = changes.DEFAULT_HOLDER, force: bool = False) -> Report:
@@ -162,7 +165,8 @@ def resume(*tags: str, holder: str = changes.DEFAULT_HOLDER, force: bool = False
     A tag that another holder has paused stays paused, with a warning, unless `force` is set.
     """
     link.check_name("A holder", holder)
-    report = changes.run(changes.Resume(WORKLOAD, changes.Request(tags, holder, force)))
+    request = changes.Request(tags, holder, force, is_own=True)
+    report = changes.run(changes.Resume(WORKLOAD, request))
     if held := [f"{tag.name} (by {', '.join(tag.holders)})" for tag in report.tags if tag.holders]:
         warnings.warn(
             f"Still paused: {'; '.join(held)}. Wait in memory.lease() before using them.",
@@ -185,19 +189,21 @@ def on_resume(callback: Callable[[], object], *tags: str) -> Callable[[], None]:
     """Calls `callback` once any of `tags` (by default any tag) is back, before leases are granted.
 
     If it raises, the tags are paused again. Returns a function that removes the callback.
+
+    Naming a tag here lets the agent's pauses discard what has `backup="none"` in it.
     """
     WORKLOAD.find(tags)
     return WORKLOAD.on_resume.add(callback, tags)
 
 
 def mark_changed(*tags: str) -> None:
-    """Says that read-only `tags` (by default all) were written, so the next pause copies them."""
-    native.drop_backups(tag.name for tag in WORKLOAD.find(tags))
+    """Drops the backups that read-only `tags` (by default all) keep: the next pause copies all."""
+    native.drop_backups(parts_of(WORKLOAD.find(tags)))
 
 
 def prewarm(*tags: str) -> None:
     """Pins the host memory for `tags` (by default all) now, so that the first pause is fast too."""
-    names = [tag.name for tag in WORKLOAD.find(tags)]
+    names = parts_of(WORKLOAD.find(tags))
     WORKLOAD.settings.apply()
     with WORKLOAD.transferring():
         native.prewarm(names)
@@ -205,9 +211,9 @@ def prewarm(*tags: str) -> None:
 
 def read_backup(tensor: "torch.Tensor") -> "torch.Tensor":
     """A CPU copy of a paused tensor, read from its backup. It stays paused."""
-    from tensoryard.memory import adoption
+    from tensoryard.memory import paused
 
-    return adoption.read_backup(tensor)
+    return paused.read_backup(tensor)
 
 
 @dataclass(frozen=True)
@@ -221,17 +227,18 @@ class TagStats:
     paused_bytes: int
     host_backup_bytes: int
     disk_backup_bytes: int
+    skipped_bytes: int  # of tensors that could not be adopted safely, and so are never paused
 
 
 def stats() -> dict[str, TagStats]:
     """The state and size of every tag."""
     rows = WORKLOAD.usage()
-    sizes = list(TagStats.__dataclass_fields__)[2:]
     return {
         name: TagStats(
             bool(tag.holders),
             tag.holders,
-            *(sum(getattr(row, size) for row in rows if row.tag == name) for size in sizes),
+            **{size: sum(getattr(row, size) for row in rows if row.tag == name) for size in SIZES},
+            skipped_bytes=tag.skipped_bytes,
         )
         for name, tag in WORKLOAD.tags.items()
     }

@@ -8,6 +8,7 @@ runs the same steps in a row.
 
 import contextlib
 import logging
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -16,23 +17,28 @@ from dataclasses import dataclass
 
 from tensoryard.api.memory.v1 import workload_pb2 as pb
 from tensoryard.errors import Aborted, Cancelled, Error, FailedPrecondition, Reason
-from tensoryard.memory import native, torch_cache, torch_internals
+from tensoryard.memory import native, torch_cache
 from tensoryard.memory.callbacks import Callbacks
 from tensoryard.memory.gate import Barrier
 from tensoryard.memory.measure import Meter
-from tensoryard.memory.workload import Tag, Workload
+from tensoryard.memory.workload import Tag, Workload, parts_of
 
-DEFAULT_HOLDER = "default"
+DEFAULT_HOLDER = (
+    "workload"  # The agent's callers have another, so neither undoes the other's pause.
+)
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of a pause or a resume."""
+
     tags: Collection[str] = ()
     holder: str = DEFAULT_HOLDER
     force: bool = False
     if_generation: int = 0
+    is_own: bool = False  # whether the program asks, and not the agent
 
 
 class Change(ABC):
@@ -62,6 +68,8 @@ class Change(ABC):
                 raise Cancelled(Reason.CALL_CANCELLED, "The change was called off.")
         self._locked = True
         self._tags = self._check()
+        for tag in self._tags if self._request.is_own else ():
+            tag.pausers = tag.pausers | {self._request.holder: threading.current_thread()}
         self._moving = [tag for tag in self._tags if bool(tag.holders) != bool(self._after(tag))]
         if self._moving:
             names = self._names
@@ -101,6 +109,10 @@ class Change(ABC):
     def _names(self) -> list[str]:
         return [tag.name for tag in self._moving]
 
+    @property
+    def _parts(self) -> list[str]:
+        return parts_of(self._moving)
+
     def _check(self) -> list[Tag]:
         wanted, found = self._request.if_generation, self._workload.generation
         if wanted not in (0, found):
@@ -128,6 +140,8 @@ class Change(ABC):
         self._show(self._moving, None)
         self._moving = []
         if self._locked:
+            for tag in self._tags:
+                tag.pausers = {h: thread for h, thread in tag.pausers.items() if h in tag.holders}
             self._locked = False
             self._workload.change_lock.release()
 
@@ -147,13 +161,26 @@ class Change(ABC):
         if native.is_preloaded():
             torch_cache.empty()
 
+    def _cover(self) -> None:
+        if "torch" in sys.modules:
+            from tensoryard.memory import guard
+
+            guard.cover(self._moving)
+
+    def _uncover(self, for_callbacks: bool = False) -> None:
+        if guard := sys.modules.get("tensoryard.memory.guard"):
+            guard.uncover(self._moving, for_callbacks)
+
     def _forget_backups(self) -> None:
-        """The program is about to run, after which only a read-only tag's backup is of use."""
+        """The program is about to run, after which only a read-only part's backup is of use."""
         with self._workload.transferring():
-            native.drop_backups(tag.name for tag in self._moving if not tag.readonly)
+            self._drop_writable_backups()
             if not self._workload.settings.keep_pinned:
                 with contextlib.suppress(Error):
                     native.release_pinned()
+
+    def _drop_writable_backups(self) -> None:
+        native.drop_backups(p.name for tag in self._moving for p in tag.parts if not p.readonly)
 
     def _report(self, moved: native.Outcome, devices: list[pb.DeviceReport]) -> pb.Report:
         staged = self._staged
@@ -171,12 +198,14 @@ class Change(ABC):
                 freed_bytes=size if tag.holders else 0,
                 restored_bytes=0 if tag.holders else size,
                 copied_bytes=sum(row.copied_bytes for row in staged.rows if row.tag == tag.name),
-                discarded=tag in self._moving and tag.backup == "none",
+                discarded=tag in self._moving and bool(tag.discarded),
             )
         return report
 
 
 class Pause(Change):
+    """Waits for leases, backs the tags up, and frees their memory."""
+
     def __init__(self, workload: Workload, request: Request, in_group: bool = False) -> None:
         super().__init__(workload, request)
         if native.is_preloaded():
@@ -201,23 +230,37 @@ class Pause(Change):
         self._show(self._moving, pb.Tag.STATE_PAUSING)
         self._call(self._workload.on_pause)
         self._release_freed()
-        native.drop_backups([tag.name for tag in self._moving if _may_have_changed(tag)])
+        self._drop_writable_backups()
         self._workload.settings.apply()
+        for tag in self._moving:
+            self._choose_discards(tag)
+        self._cover()
         with self._workload.transferring():
-            self._staged = native.stage_pause(self._names)
+            self._staged = native.stage_pause(self._parts)
+
+    def _choose_discards(self, tag: Tag) -> None:
+        """Only a program that pauses a tag itself, or hears of its resume, can fill it again."""
+        knows = self._request.is_own or self._workload.on_resume.names(tag.name)
+        backup = "none" if knows and tag.may_discard else "auto"
+        unwanted = {part.name for part in tag.parts if part.backup == "none"}
+        for part in unwanted:
+            native.define_tag(part, backup)
+        in_use = {row.part for row in self._workload.usage()} if unwanted else set()
+        tag.discarded = frozenset(unwanted & in_use if backup == "none" else ())
 
     def _commit(self) -> native.Outcome:
         with self._workload.transferring():
-            return native.commit_pause(tag.name for tag in self._tags)
+            return native.commit_pause(parts_of(self._tags))
 
     def _undo(self) -> None:
         try:
             with self._workload.transferring():
-                native.resume(self._names)
+                native.resume(self._parts)
         except Error:
             _log.exception("A pause could not be undone. The tags stay paused until a resume.")
             self._adopt_holders()
             return
+        self._uncover()
         self._forget_backups()
         self._call_while_undoing(self._workload.on_resume)
 
@@ -231,7 +274,9 @@ class Pause(Change):
 
 
 class Resume(Change):
-    _callbacks_ran = False
+    """Maps the tags again, and restores their contents."""
+
+    _is_back = _callbacks_ran = False
 
     def _after(self, tag: Tag) -> frozenset[str]:
         return frozenset() if self._request.force else tag.holders - {self._request.holder}
@@ -241,17 +286,20 @@ class Resume(Change):
         self._release_freed()
         with self._workload.transferring():
             try:
-                self._staged = native.resume(self._names)
+                self._staged = native.resume(self._parts)
             except Error as error:
                 if error.reason != Reason.OUT_OF_MEMORY:
                     raise
                 self._workload.release_unused(list(self._workload.tags))
                 torch_cache.empty()
-                self._staged = native.resume(self._names)
+                self._staged = native.resume(self._parts)
+        self._is_back = True
+        self._uncover(for_callbacks=True)
         self._call(self._workload.on_resume)
         self._callbacks_ran = True
 
     def _commit(self) -> native.Outcome:
+        self._uncover()
         self._forget_backups()
         return self._staged
 
@@ -259,9 +307,11 @@ class Resume(Change):
         if self._callbacks_ran:
             self._call_while_undoing(self._workload.on_pause)
         try:
+            if self._is_back:
+                self._cover()
             with self._workload.transferring():
-                native.stage_pause(self._names)  # The backups are still there: nothing is copied.
-                native.commit_pause(self._names)
+                native.stage_pause(self._parts)  # The backups are still there: nothing is copied.
+                native.commit_pause(self._parts)
         except Error:
             _log.exception("A resume could not be undone. The tags stay paused, but resident.")
 
@@ -278,14 +328,3 @@ def run(change: Change, timeout: float = 0) -> pb.Report:
     except BaseException:
         change.commit()  # Ctrl-C. Memory may have gone, so the only way is forward.
         raise
-
-
-def _may_have_changed(tag: Tag) -> bool:
-    if not tag.readonly:
-        return True
-    tensors = [reference() for reference in tag.watched]
-    before = tag.versions
-    tag.versions = [-1 if tensor is None else torch_internals.version(tensor) for tensor in tensors]
-    return len(before) != len(tensors) or any(
-        now not in (then, -1) for then, now in zip(before, tag.versions, strict=True)
-    )

@@ -20,10 +20,12 @@ if TYPE_CHECKING:
 
 __all__ = ["TorchMemorySaver", "configure_subprocess", "torch_memory_saver"]
 
-_BACKENDS = {"pinned": "host", "mmap": "pageable"}
+_BACKENDS: dict[str, memory.Backup] = {"pinned": "host", "mmap": "pageable"}
 
 
 class TorchMemorySaver:
+    """The object that programs written for torch-memory-saver call."""
+
     def __init__(self) -> None:
         # Regions work with or without the preloaded hook, so the mode changes nothing.
         self.hook_mode = "preload"
@@ -47,8 +49,8 @@ class TorchMemorySaver:
         enable_disk_backup: bool = False,
         cpu_backup_backend: str | None = None,
     ) -> AbstractContextManager[None]:
-        _define(tag, enable_cpu_backup, enable_disk_backup, cpu_backup_backend)
-        return memory.region(tag)
+        backup = _backup(enable_cpu_backup, enable_disk_backup, cpu_backup_backend)
+        return memory.region(tag, backup=backup)
 
     def cuda_graph(
         self,
@@ -60,9 +62,13 @@ class TorchMemorySaver:
         enable_cpu_backup: bool = False,
         cpu_backup_backend: str | None = None,
     ) -> AbstractContextManager[None]:
-        _define(tag, enable_cpu_backup, False, cpu_backup_backend)
         return memory.cuda_graph(
-            cuda_graph, tag, pool=pool, stream=stream, capture_error_mode=capture_error_mode
+            cuda_graph,
+            tag,
+            backup=_backup(enable_cpu_backup, False, cpu_backup_backend),
+            pool=pool,
+            stream=stream,
+            capture_error_mode=capture_error_mode,
         )
 
     def disable(self) -> AbstractContextManager[None]:
@@ -77,7 +83,8 @@ class TorchMemorySaver:
     def get_cpu_backup(self, x: "torch.Tensor", zero_copy: bool = False) -> "torch.Tensor | None":
         """Always a copy, which stays valid after a resume. None unless `x` is paused and kept."""
         tag = WORKLOAD.tags.get(native.tag_of(x.data_ptr()) or "")
-        return memory.read_backup(x) if tag and tag.holders and tag.backup != "none" else None
+        kept = tag and tag.holders and native.part_of(x.data_ptr()) not in tag.discarded
+        return memory.read_backup(x) if kept else None
 
     def set_disk_backup_dir(self, path: str) -> None:
         memory.configure(backup_dir=path)
@@ -99,7 +106,7 @@ class TorchMemorySaver:
         memory.configure(keep_pinned=value)
 
 
-def _define(tag: str, to_host: bool, to_disk: bool, backend: str | None) -> None:
+def _backup(to_host: bool, to_disk: bool, backend: str | None) -> memory.Backup:
     if to_host and to_disk:
         raise InvalidArgument(
             Reason.BAD_REQUEST, "Choose one of enable_cpu_backup and enable_disk_backup."
@@ -109,12 +116,7 @@ def _define(tag: str, to_host: bool, to_disk: bool, backend: str | None) -> None
             Reason.BAD_REQUEST,
             f"cpu_backup_backend is 'pinned' or 'mmap', with enable_cpu_backup; got {backend!r}.",
         )
-    backup = "disk" if to_disk else _BACKENDS[backend or "pinned"] if to_host else "none"
-    # There, each region chooses for itself. Here a tag does, so it keeps all if any region asks.
-    known = WORKLOAD.tags.get(tag) or WORKLOAD.define(tag, backup, None)
-    if known.backup == "none" != backup and not known.holders:
-        known.backup = backup
-        native.define_tag(tag, backup)
+    return "disk" if to_disk else _BACKENDS[backend or "pinned"] if to_host else "none"
 
 
 @contextmanager

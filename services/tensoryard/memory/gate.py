@@ -140,17 +140,9 @@ class Gate:
             if self._barriers:
                 self._changed.notify_all()
 
-    def safe_point(
-        self,
-        step: int | None,
-        is_step: bool = True,
-        waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-    ) -> None:
-        """Gives up this thread's leases if a pause wants them, and takes them again.
-
-        `waiting()` surrounds any wait, and ends once the leases are back.
-        """
-        with contextlib.ExitStack() as stack, self._lock:
+    def safe_point(self, step: int | None, is_step: bool = True) -> None:
+        """Gives up this thread's leases if a pause wants them, and takes them again."""
+        with self._lock:
             mine = [lease for lease in self._around(None, False) if not lease.is_async]
             if self._exempt_thread == get_ident() or any(not x.waits_for_resume for x in mine):
                 return  # A callback or an open region cannot be parked.
@@ -162,9 +154,7 @@ class Gate:
                 if self._barriers:
                     self._idle_since = time.monotonic()
                     self._changed.notify_all()
-                if not self.try_acquire(again):
-                    stack.enter_context(waiting())
-                    self.acquire(again)
+                self.acquire(again)
             finally:
                 self.held.discard(again)
                 self.held.update(mine)
@@ -230,6 +220,12 @@ class Gate:
     @property
     def is_exempt(self) -> bool:
         return self._exempt_thread == get_ident()
+
+    @property
+    def is_leased(self) -> bool:
+        """Whether the caller is inside a lease of the program's own."""
+        with self._lock:
+            return any(not lease.is_standing for lease in self._around(_innermost.get(), False))
 
     @contextlib.contextmanager
     def watched(self, wake: Callable[[], object]) -> Iterator[None]:

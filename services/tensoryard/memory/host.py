@@ -53,6 +53,13 @@ def is_in_memory(folder: Path) -> bool:
     return False
 
 
+def privately_mapped_files() -> list[range]:
+    """The addresses at which this process has files that no other sees it write to."""
+    rows = map(str.split, Path("/proc/self/maps").read_text(errors="replace").splitlines())
+    spans = (row[0].split("-") for row in rows if row[1].endswith("p") and row[4] != "0")
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
 def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():

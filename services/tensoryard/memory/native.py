@@ -1,4 +1,7 @@
-"""The binding to native/include/tensoryard.h. ctypes releases the GIL during every call."""
+"""The binding to native/include/tensoryard.h. ctypes releases the GIL during every call.
+
+The library gives each of its tags one kind of backup. So each of ours is several there: its parts.
+"""
 
 import ctypes
 import functools
@@ -32,7 +35,9 @@ _FAILURES: dict[int, tuple[type[errors.Error], Reason, str]] = {
 
 @dataclass(frozen=True)
 class Row:
-    tag: str
+    """One part of a tag, on one device."""
+
+    part: str
     device: int
     segments: int
     resident_bytes: int
@@ -42,9 +47,15 @@ class Row:
     moved_bytes: int
     copied_bytes: int
 
+    @property
+    def tag(self) -> str:
+        return tag_of_part(self.part)
+
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one call into the library moved, and how long that took."""
+
     rows: tuple[Row, ...] = ()
     sync_seconds: float = 0
     copy_seconds: float = 0
@@ -120,6 +131,19 @@ def define_tag(name: str, backup: str) -> None:
     _check(_library().ty_define_tag(name.encode(), BACKUPS.index(backup)))
 
 
+def set_readonly(name: str) -> None:
+    _check(_library().ty_set_readonly(name.encode()))
+
+
+def part_name(tag: str, backup: str, readonly: bool) -> str:
+    """The default part has the tag's own name. No tag has a line break in its."""
+    return tag if (backup, readonly) == ("auto", False) else f"{tag}\n{backup} {readonly=}"
+
+
+def tag_of_part(part: str) -> str:
+    return part.partition("\n")[0]
+
+
 def allocate(tag: str, device: int, size: int) -> int:
     address = c_void_p()
     _check(_library().ty_allocate(tag.encode(), device, c_size_t(size), ctypes.byref(address)))
@@ -131,9 +155,14 @@ def free(address: int) -> None:
     _library().ty_free(c_void_p(address))
 
 
-def tag_of(address: int) -> str | None:
+def part_of(address: int) -> str | None:
     name: bytes | None = _library().ty_tag_of(c_void_p(address))
     return name.decode() if name else None
+
+
+def tag_of(address: int) -> str | None:
+    part = part_of(address)
+    return part and tag_of_part(part)
 
 
 def stage_pause(tags: Iterable[str]) -> Outcome:
@@ -160,7 +189,7 @@ def release_pinned() -> None:
     _check(_library().ty_release_pinned())
 
 
-def read_backup(address: int, size: int, target: int) -> None:
+def read_backup(address: int, size: int, target: int | None) -> None:
     _check(_library().ty_read_backup(c_void_p(address), c_size_t(size), c_void_p(target)))
 
 

@@ -5,14 +5,17 @@ an optimizer step or before an outermost forward call. CUDA memory is tagged by 
 CPU tensors are adopted from the modules and optimizers as they are first seen.
 """
 
+import functools
 import logging
 import os
 import re
 import sys
 import threading
+import traceback
 import warnings
 import weakref
 from types import FrameType
+from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -20,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensoryard import memory
 from tensoryard.errors import AlreadyExists
-from tensoryard.memory import adoption, signals, torch_internals
+from tensoryard.memory import adoption, guard, torch_internals
 from tensoryard.memory.gate import StandingLease
 from tensoryard.memory.launch import RUN_TAG
 from tensoryard.memory.workload import WORKLOAD
@@ -44,10 +47,13 @@ class _Standing:
 
 
 class _Parking:
+    """The hooks that torch calls before each forward pass and after each optimizer step."""
+
     def __init__(self, name: str) -> None:
         self._name, self._pid = name, os.getpid()
         self._threads = threading.local()
         self._adopted: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._adopting = threading.RLock()
         self._attached = False
         self._in_group = False
         self._trains = False
@@ -76,12 +82,12 @@ class _Parking:
             return
         # Ranks agree on their optimizer steps, but one may run extra forward calls, to evaluate.
         if self._arrive(module, 0) and not (self._in_group and self._trains):
-            WORKLOAD.gate.safe_point(None, not self._trains, signals.deferred)
+            WORKLOAD.gate.safe_point(None, not self._trains)
 
     def after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling() and self._arrive(optimizer, len(optimizer.state)):
             self._trains = True
-            WORKLOAD.gate.safe_point(None, waiting=signals.deferred)
+            WORKLOAD.gate.safe_point(None)
 
     def _arrive(self, owner: torch.nn.Module | torch.optim.Optimizer, size: int) -> bool:
         """Returns whether this is a place to park."""
@@ -90,12 +96,13 @@ class _Parking:
         if not self._attached:
             self.attach(is_child=True)
         self._stand()
-        if self._adopted.get(owner) != size:
-            self._adopted[owner] = size
-            try:
-                adoption.adopt_cpu_quietly(owner, WORKLOAD.define(RUN_TAG, None, None))
-            except Exception as error:  # Nothing here is worth the program's life.
-                _log.warning("Some CPU tensors cannot be paused: %s", error)
+        with self._adopting:  # A second thread must not run the module while its tensors move.
+            if self._adopted.get(owner) != size and not _is_another_thread_saving():
+                self._adopted[owner] = size
+                try:
+                    adoption.adopt_cpu_quietly(owner, WORKLOAD.define(RUN_TAG, None, None))
+                except Exception as error:  # Nothing here is worth the program's life.
+                    _log.warning("Some CPU tensors cannot be paused: %s", error)
         return True
 
     def _stand(self) -> None:
@@ -113,8 +120,28 @@ def install() -> None:
         parking.attach(is_child=False)
     # Torch says that global hooks fire twice around a compiled module, which ours can bear.
     warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
+    _note_exports()
     register_module_forward_pre_hook(parking.before_forward)
     register_optimizer_step_post_hook(parking.after_step)
+
+
+def _note_exports() -> None:
+    """Nothing else tells that a library such as NumPy or JAX holds a tensor's address."""
+    export = torch.Tensor.__dlpack__
+
+    @functools.wraps(export)
+    def noting(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        capsule = export(tensor, *args, **kwargs)
+        adoption.EXPORTED.add(tensor.untyped_storage())
+        return capsule
+
+    torch.Tensor.__dlpack__ = noting  # type: ignore[method-assign, assignment]
+
+
+def _is_another_thread_saving() -> bool:
+    """A save holds the addresses of what it writes."""
+    stacks = [top for ident, top in sys._current_frames().items() if ident != threading.get_ident()]
+    return any(guard.is_saving(frame) for top in stacks for frame, _ in traceback.walk_stack(top))
 
 
 def _is_outermost(frame: FrameType | None) -> bool:

@@ -9,6 +9,7 @@ import functools
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,15 +19,16 @@ import torch
 from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason
 from tensoryard.memory import native, torch_cache
 from tensoryard.memory.gate import AllocationLease
-from tensoryard.memory.workload import WORKLOAD, Tag
+from tensoryard.memory.workload import WORKLOAD, Part
 
 Device = torch.device | str | int
 
 _OPTED_OUT = ""
 
 _lock = threading.Lock()
-_pools: dict[tuple[str, int], torch.cuda.MemPool] = {}  # by tag and device
-_graph_pools: list[tuple[str, int, torch.cuda.MemPool]] = []  # with their tags and devices
+_pools: dict[tuple[str, int], torch.cuda.MemPool] = {}  # by part and device
+_graph_pools: list[tuple[Part, int, torch.cuda.MemPool]] = []  # with their devices
+_graph_tags: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, str] = weakref.WeakKeyDictionary()
 _dropped: set[str] = set()  # tags with segments in pools that are gone
 _open_regions = 0
 
@@ -37,14 +39,14 @@ class _Route:
     Torch's versions disagree on whether the inner or the outer of two active pools wins.
     """
 
-    def __init__(self, tag: str, devices: Sequence[int]) -> None:
-        self.tag, self.devices = tag, devices
+    def __init__(self, part: str, devices: Sequence[int]) -> None:
+        self.part, self.devices = part, devices
         self._pools = ExitStack()
 
     def start(self) -> None:
         for device in self.devices:
-            self._pools.enter_context(torch.cuda.use_mem_pool(_pool(self.tag, device), device))
-        native.set_thread_tag(self.tag, self.devices)
+            self._pools.enter_context(torch.cuda.use_mem_pool(_pool(self.part, device), device))
+        native.set_thread_tag(self.part, self.devices)
 
     def stop(self) -> None:
         native.set_thread_tag(None)
@@ -59,9 +61,9 @@ _thread = _Thread()
 
 
 @contextmanager
-def region(tag: Tag, device: Device | Sequence[Device] | None) -> Iterator[None]:
+def region(part: Part, device: Device | Sequence[Device] | None) -> Iterator[None]:
     devices = _indices(device)
-    with _allocating(tag), _routed(_Route(tag.name, devices)):
+    with _allocating(part), _routed(_Route(part.name, devices)):
         yield
 
 
@@ -74,13 +76,14 @@ def unmanaged() -> Iterator[None]:
 
 
 @contextmanager
-def cuda_graph(graph: torch.cuda.CUDAGraph, tag: Tag, **options: Any) -> Iterator[None]:
+def cuda_graph(graph: torch.cuda.CUDAGraph, part: Part, **options: Any) -> Iterator[None]:
     _indices(None)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         _warn_of_nccl()
-    with _allocating(tag), _routed(_Route(tag.name, ())):
-        pool = _graph_pool(tag.name, options.pop("pool", None))
-        native.set_capture_tag(tag.name)
+    with _allocating(part), _routed(_Route(part.name, ())):
+        pool = _graph_pool(part, options.pop("pool", None))
+        _graph_tags[graph] = part.tag
+        native.set_capture_tag(part.name)
         try:
             with torch.cuda.graph(graph, pool=pool, **options):
                 yield
@@ -88,11 +91,12 @@ def cuda_graph(graph: torch.cuda.CUDAGraph, tag: Tag, **options: Any) -> Iterato
             native.set_capture_tag(None)
 
 
-@contextmanager
-def _allocating(tag: Tag) -> Iterator[None]:
-    with AllocationLease(WORKLOAD.gate, frozenset([tag.name]), None, None):
-        native.drop_backups([tag.name])  # A new tensor can land in a segment that has one.
-        yield
+def tag_of_graph(graph: torch.cuda.CUDAGraph) -> str | None:
+    return _graph_tags.get(graph)
+
+
+def _allocating(part: Part) -> AllocationLease:
+    return AllocationLease(WORKLOAD.gate, frozenset([part.tag]), None, None)
 
 
 @contextmanager
@@ -143,27 +147,30 @@ def _allocator() -> Any:
     return allocator
 
 
-def _pool(tag: str, device: int) -> torch.cuda.MemPool:
+def _pool(part: str, device: int) -> torch.cuda.MemPool:
     with _lock:
-        if (tag, device) not in _pools:
+        if (part, device) not in _pools:
             with torch.cuda.device(device):
-                _pools[tag, device] = torch.cuda.MemPool(_allocator() if tag else None)
-        return _pools[tag, device]
+                _pools[part, device] = torch.cuda.MemPool(_allocator() if part else None)
+        return _pools[part, device]
 
 
-def _graph_pool(tag: str, shared: Any) -> Any:
+def _graph_pool(part: Part, shared: Any) -> Any:
     """Graphs in one pool overwrite each other's scratch memory, so they share only when asked."""
     with _lock:
         if shared is None:
             pool = torch.cuda.MemPool(_allocator())
-            _graph_pools.append((tag, torch.cuda.current_device(), pool))
+            _graph_pools.append((part, torch.cuda.current_device(), pool))
             return pool.id
-        if not any(name == tag and pool.id == tuple(shared) for name, _, pool in _graph_pools):
+        owner = next((each for each, _, pool in _graph_pools if pool.id == tuple(shared)), None)
+        if owner is None or owner.tag != part.tag:
             raise InvalidArgument(
                 Reason.BAD_REQUEST,
-                f"That pool's memory is not in tag {tag!r}. Pass the pool() of a graph that "
+                f"That pool's memory is not in tag {part.tag!r}. Pass the pool() of a graph that "
                 "memory.cuda_graph() captured in the same tag.",
             )
+        if owner.backup == "none" != part.backup:  # The new graph may use the first one's segments.
+            WORKLOAD.tags[part.tag].may_discard = False
         return shared
 
 
@@ -171,15 +178,15 @@ def _release_unused(tags: Collection[str]) -> None:
     with _lock:
         if _open_regions:  # One may be about to enter the pool that it has looked up.
             return
-        for (tag, device), pool in list(_pools.items()):
-            if tag in tags and pool.use_count() == 1:
-                torch_cache.retire(_pools.pop((tag, device)), device)
+        for (name, device), pool in list(_pools.items()):
+            if (tag := native.tag_of_part(name)) in tags and pool.use_count() == 1:
+                torch_cache.retire(_pools.pop((name, device)), device)
                 _dropped.add(tag)
-        for tag, device, pool in list(_graph_pools):
-            if tag in tags and pool.use_count() == 1:
-                _graph_pools.remove((tag, device, pool))
+        for part, device, pool in list(_graph_pools):
+            if part.tag in tags and pool.use_count() == 1:
+                _graph_pools.remove((part, device, pool))
                 torch_cache.retire(pool, device)
-                _dropped.add(tag)
+                _dropped.add(part.tag)
         if not _dropped.isdisjoint(tags):
             torch_cache.empty()
 

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,18 +17,46 @@ from tensoryard.memory.settings import Settings
 from tensoryard.rpc import link
 
 MAX_TAGS = 4096
+SIZES = ("segments", "resident_bytes", "paused_bytes", "host_backup_bytes", "disk_backup_bytes")
+
+
+@dataclass(frozen=True)
+class Part:
+    """The memory of a tag that asked for one kind of backup. Allocations go to a part."""
+
+    tag: str
+    backup: str
+    readonly: bool
+
+    @property
+    def name(self) -> str:
+        """In the native library."""
+        return native.part_name(self.tag, self.backup, self.readonly)
 
 
 @dataclass(eq=False)
 class Tag:
+    """Memory that is paused and resumed as one."""
+
     name: str
-    backup: str
-    readonly: bool
+    parts: tuple[Part, ...] = ()
     holders: frozenset[str] = frozenset()  # It is paused while there is one.
     passing: "pb.Tag.State.ValueType | None" = None  # PAUSING or RESUMING
-    # For a read-only tag: the adopted tensors, and their versions when it was backed up.
-    watched: list[weakref.ref[Any]] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    # The holders that are the program itself, and the threads that paused for them.
+    pausers: dict[str, threading.Thread] = field(default_factory=dict)
+    may_discard: bool = True  # false once memory that must be kept shares a "none" part
+    discarded: frozenset[str] = frozenset()  # the parts that its latest pause discarded
+    # The storages that could not be adopted, and their sizes.
+    skipped: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.passing == pb.Tag.STATE_RESUMING
+
+    @property
+    def skipped_bytes(self) -> int:
+        storages = [reference() for reference in self.skipped.keyrefs()]  # safe on any thread
+        return sum(self.skipped.get(each, 0) for each in storages if each is not None)
 
     @property
     def state(self) -> "pb.Tag.State.ValueType":
@@ -36,6 +64,8 @@ class Tag:
 
 
 class Workload:
+    """This process, as the calls of `tensoryard.memory` and the agent's commands see it."""
+
     def __init__(self) -> None:
         self.gate = Gate()
         self.settings = Settings()
@@ -57,9 +87,10 @@ class Workload:
         """After a fork: the same tags, empty and active."""
         self._forget_pauses()
         self.gate.reset()
-        self.tags = {name: Tag(name, tag.backup, tag.readonly) for name, tag in self.tags.items()}
+        self.tags = {name: Tag(name, tag.parts) for name, tag in self.tags.items()}
         for tag in self.tags.values():
-            native.define_tag(tag.name, tag.backup)
+            for part in tag.parts:
+                _define_natively(part)
 
     def start(self) -> None:
         """Loads the native library, once."""
@@ -70,32 +101,28 @@ class Workload:
                 if (name := os.environ.get("TENSORYARD_PRELOAD_TAG")) and native.is_preloaded():
                     self.define(name, None, None)
 
-    def define(self, name: str, backup: str | None, readonly: bool | None) -> Tag:
-        """The tag `name`, made if need be. An option left as None takes the tag's own."""
+    def define(self, name: str, backup: str | None, readonly: bool | None) -> Part:
+        """The part of tag `name` with these options, made if need be. None is the default."""
         link.check_name("A tag", name)
         if backup not in (None, *native.BACKUPS):
             raise _invalid(f"backup must be one of {', '.join(native.BACKUPS)}, not {backup!r}.")
+        if readonly and backup == "none":
+            raise _invalid("Read-only memory keeps its backup, so it cannot have backup='none'.")
+        part = Part(name, backup or "auto", bool(readonly))
         with self._lock:
             self.start()
-            tag = self.tags.get(name) or self._create(Tag(name, backup or "auto", bool(readonly)))
-        if backup not in (None, tag.backup) or readonly not in (None, tag.readonly):
-            raise _invalid(
-                f"Tag {name!r} already has backup={tag.backup!r} and readonly={tag.readonly}. "
-                "Use another tag for other options."
-            )
-        return tag
-
-    def _create(self, tag: Tag) -> Tag:
-        if tag.readonly and tag.backup == "none":
-            raise _invalid("A read-only tag keeps its backup, so it cannot have backup='none'.")
-        if len(self.tags) >= MAX_TAGS:
-            raise ResourceExhausted(
-                Reason.LIMIT_EXCEEDED, f"A process may have {MAX_TAGS} tags. Reuse one."
-            )
-        native.define_tag(tag.name, tag.backup)
-        self.tags = dict(sorted((self.tags | {tag.name: tag}).items()))
-        self.on_change()
-        return tag
+            tag = self.tags.get(name) or Tag(name)
+            if part in tag.parts:
+                return part
+            if not tag.parts and len(self.tags) >= MAX_TAGS:
+                raise ResourceExhausted(
+                    Reason.LIMIT_EXCEEDED, f"A process may have {MAX_TAGS} tags. Reuse one."
+                )
+            _define_natively(part)
+            tag.parts += (part,)
+            self.tags = dict(sorted((self.tags | {name: tag}).items()))
+            self.on_change()
+        return part
 
     def find(self, names: Collection[str]) -> list[Tag]:
         """The named tags, or all if none is named."""
@@ -149,25 +176,33 @@ class Workload:
                 tag.name: status.tags.add(
                     name=tag.name,
                     state=tag.state,
-                    backup=tag.backup,
-                    readonly=tag.readonly,
+                    backup=",".join(sorted({part.backup for part in tag.parts})),
+                    readonly=all(part.readonly for part in tag.parts),
+                    skipped_bytes=tag.skipped_bytes,
                     holders=sorted(tag.holders),
                 )
                 for tag in self.tags.values()
             }
             for row in rows:
                 device = native.device_name(row.device)
-                entries[row.tag].usage.add(
-                    device=device,
-                    resident_bytes=row.resident_bytes,
-                    paused_bytes=row.paused_bytes,
-                    host_backup_bytes=row.host_backup_bytes,
-                    disk_backup_bytes=row.disk_backup_bytes,
-                    segments=row.segments,
-                )
+                usages = entries[row.tag].usage
+                usage = next((u for u in usages if u.device == device), None) or usages.add()
+                usage.device = device
+                for size in SIZES:
+                    setattr(usage, size, getattr(usage, size) + getattr(row, size))
                 if row.paused_bytes:
                     status.bytes_to_resume[device] += row.paused_bytes
             yield status
+
+
+def parts_of(tags: Iterable[Tag]) -> list[str]:
+    return [part.name for tag in tags for part in tag.parts]
+
+
+def _define_natively(part: Part) -> None:
+    native.define_tag(part.name, part.backup)
+    if part.readonly:
+        native.set_readonly(part.name)
 
 
 def _summarize(states: list["pb.Tag.State.ValueType"]) -> "pb.WorkloadStatus.State.ValueType":

@@ -188,7 +188,9 @@ class PauseRequest(google.protobuf.message.Message):
     request_id: builtins.str
     """Makes a retry safe, and names the call for `GetOperation`. Up to 128 characters."""
     holder: builtins.str
-    """Who wants the memory. Callers that name no holder share "default"."""
+    """Who wants the memory. Callers that name no holder share "default".
+    A workload's own calls default to "workload".
+    """
     drain_timeout_seconds: builtins.float
     """How long to wait for leases, in seconds. 0 means 30."""
     allow_checkpoint: builtins.bool

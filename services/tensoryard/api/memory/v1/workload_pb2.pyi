@@ -365,14 +365,19 @@ class Tag(google.protobuf.message.Message):
     READONLY_FIELD_NUMBER: builtins.int
     HOLDERS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    SKIPPED_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name given to `memory.adopt` or `memory.region`."""
     state: global___Tag.State.ValueType
     """The state."""
     backup: builtins.str
-    """Where the contents go: "auto", "host", "pageable", "disk" or "none"."""
+    """Where the contents go: "auto", "host", "pageable", "disk" or "none". If what is in
+    the tag asked for several of these, they are sorted and joined by commas.
+    """
     readonly: builtins.bool
-    """True when the backup is kept across pauses."""
+    """True when all of its backups are kept across pauses."""
+    skipped_bytes: builtins.int
+    """Tensors that could not be adopted safely, and so are never paused, in bytes."""
     @property
     def holders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Who has paused the tag and not resumed it, sorted."""
@@ -390,8 +395,9 @@ class Tag(google.protobuf.message.Message):
         readonly: builtins.bool = ...,
         holders: collections.abc.Iterable[builtins.str] | None = ...,
         usage: collections.abc.Iterable[global___Usage] | None = ...,
+        skipped_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backup", b"backup", "holders", b"holders", "name", b"name", "readonly", b"readonly", "state", b"state", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backup", b"backup", "holders", b"holders", "name", b"name", "readonly", b"readonly", "skipped_bytes", b"skipped_bytes", "state", b"state", "usage", b"usage"]) -> None: ...
 
 global___Tag = Tag
 
@@ -497,7 +503,9 @@ class TagReport(google.protobuf.message.Message):
     copied_bytes: builtins.int
     """Contents copied to or from a backup, in bytes."""
     discarded: builtins.bool
-    """True when the contents were thrown away (`backup="none"`). They come back as zeros."""
+    """True when contents with `backup="none"` were thrown away. They come back as zeros.
+    The agent's pauses discard only tags that an `on_resume` callback names.
+    """
     @property
     def holders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Who holds the tag paused afterwards."""
