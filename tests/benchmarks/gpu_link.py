@@ -1,6 +1,6 @@
 """Pause and resume on a GPU, beside a plain pinned copy and torch-memory-saver.
 
-BENCH_MIB sets the size, 16 GiB by default, in 64 tensors.
+It moves 4 GiB in 16 tensors, or less where memory is short. BENCH_MIB sets another size.
 """
 
 import os
@@ -9,19 +9,29 @@ from statistics import median
 
 import torch
 
+from tensoryard.memory import host
 from tensoryard.sizes import GiB, MiB
 from tests.benchmarks.savers import SAVERS, in_child, open_saver, reply
 from tests.benchmarks.table import show, timed
-from tests.fake_cuda import control
+from tests.gpu.hardware import ABSENT, REAL, card
 
-SIZE = int(os.environ.get("BENCH_MIB", 16 * 1024)) * MiB
-TENSORS, CYCLES = 64, 4
+TENSORS, CYCLES = 16, 4
 PLAIN, PREWARMED = "plain pinned copy", "tensoryard, prewarmed"
 
 
-def measure(name):
+def fitting_size(most):
+    """A power of two, as torch rounds pinned memory up to one.
+
+    The contenders pin eight times the size between them, since one pins anew at each pause. Even
+    if none of that were given back in time, half of the host's memory would stay free.
+    """
+    room = min(host.room().available // 16, torch.cuda.mem_get_info()[0] // 3)
+    return min(most, 1 << room.bit_length() - 1)
+
+
+def measure(name, size):
     """The seconds out and back in, for each cycle."""
-    pattern = torch.randint(256, (SIZE // TENSORS,), dtype=torch.uint8)
+    pattern = torch.randint(256, (size // TENSORS,), dtype=torch.uint8)
     if name == PLAIN:
         tensors = [pattern.cuda() for _ in range(TENSORS)]
         pairs = [(t, torch.empty_like(pattern, pin_memory=True)) for t in tensors]
@@ -49,24 +59,24 @@ def measure(name):
 
 def main():
     if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU.")
-    card = torch.cuda.get_device_name() + " (NOT A GPU: ignore the times)" * control.is_active()
-    print(f"{SIZE / GiB:g} GiB on {card}, torch {torch.__version__}")
+        sys.exit(ABSENT)
+    size = int(os.environ.get("BENCH_MIB", 0)) * MiB or fitting_size(4 * GiB)
+    print(f"{size / GiB:g} GiB on {card()}, torch {torch.__version__}")
     link = None
     for name in (PLAIN, PREWARMED, *SAVERS):
-        first, *later = in_child(__spec__.name, name)
+        first, *later = in_child(__spec__.name, name, str(size))
         repeated = [median(times) for times in zip(*later, strict=True)]
         link = link or repeated
         for when, times in (("first", first), ("repeated", repeated)):
             shares = [plain / ours for plain, ours in zip(link, times, strict=True)]
             figure = ", ".join(
-                f"{way} {SIZE / GiB / seconds:5.1f} GiB/s ({share:.0%})"
+                f"{way} {size / GiB / seconds:5.1f} GiB/s ({share:.0%})"
                 for way, seconds, share in zip(("out", "in"), times, shares, strict=True)
             )
             judged = name == PREWARMED or (name, when) == ("tensoryard", "repeated")
-            judged &= not control.is_active()
+            judged &= REAL
             show(f"{name}, {when}", figure, ">= 90%", min(shares) >= 0.9 if judged else None)
 
 
 if __name__ == "__main__":
-    reply(measure(sys.argv[1])) if sys.argv[1:] else main()
+    reply(measure(sys.argv[1], int(sys.argv[2]))) if sys.argv[1:] else main()

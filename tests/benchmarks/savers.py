@@ -30,10 +30,10 @@ def open_saver(name):
     )
 
 
-def in_child(module, *arguments):
+def in_child(module, *arguments, timeout=None):
     """Runs a benchmark's module with arguments, and returns what it passed to `reply`."""
     command = [sys.executable, "-m", module, *arguments]
-    return json.loads(subprocess.check_output(command).splitlines()[-1])
+    return json.loads(subprocess.check_output(command, timeout=timeout).splitlines()[-1])
 
 
 def reply(figures):

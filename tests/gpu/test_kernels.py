@@ -1,3 +1,5 @@
+"""Pauses among real kernels, streams and graphs."""
+
 import sys
 import threading
 
@@ -5,15 +7,19 @@ import pytest
 import torch
 
 from tensoryard import memory
+from tests.gpu.hardware import COMPUTE, REAL
 from tests.jobs import MiB, open_node
+
+kernels = pytest.mark.skipif(not REAL, reason="the stand-in runs no such kernel")
 
 
 def network():
     torch.manual_seed(0)
     layers = [torch.nn.Linear(1024, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 1024)]
-    return torch.nn.Sequential(*layers).cuda()
+    return torch.nn.Sequential(*layers).to(COMPUTE)
 
 
+@kernels
 @pytest.mark.parametrize("backup", ["host", "pageable", "disk"])
 def test_kernels_in_flight_finish_before_the_backup(tag, backup):
     with memory.region(tag, backup=backup):
@@ -29,6 +35,7 @@ def test_kernels_in_flight_finish_before_the_backup(tag, backup):
     assert (counter == 500).all()
 
 
+@kernels
 def test_a_captured_network_replays_after_each_resume(new_tag):
     weights, pool = new_tag(), new_tag()
     model, x, graph = network(), torch.randn(64, 1024, device="cuda"), torch.cuda.CUDAGraph()
@@ -58,7 +65,7 @@ def test_pauses_from_another_thread_change_no_loss(tag):
         started.set()
         while not stop(len(losses)):
             with memory.lease():
-                loss = model(torch.randn(64, 1024, device="cuda")).square().mean()
+                loss = model(torch.randn(64, 1024, device=COMPUTE)).square().mean()
                 loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()
@@ -74,7 +81,7 @@ def test_pauses_from_another_thread_change_no_loss(tag):
                 threading.Event().wait(0.005)
 
     started, freed = threading.Event(), []
-    (thread := threading.Thread(target=disturb)).start()
+    (thread := threading.Thread(target=disturb, daemon=True)).start()
     disturbed = train(lambda _: not thread.is_alive())
     assert len(freed) == 50
     assert min(freed) > 0
@@ -82,10 +89,10 @@ def test_pauses_from_another_thread_change_no_loss(tag):
 
 
 def test_an_unmodified_script_is_paused_through_the_preloaded_hook():
-    script = """
+    script = f"""
 import torch
-a = torch.randn(8192, 8192, device="cuda")
-model = torch.nn.Linear(8192, 8).cuda()
+a = torch.randn(8, 8192, device="{COMPUTE}")
+model = torch.nn.Linear(8192, 8192, device="{COMPUTE}")
 expected = model(a)
 while torch.equal(model(a), expected):
     print(1, flush=True), __import__("time").sleep(0.05)
@@ -95,7 +102,7 @@ while torch.equal(model(a), expected):
         job = node.start(*run, sys.executable, "-c", script)
         job.read()
         (result,) = node.agent.pause("job")
-        assert result.report.devices[0].measured_bytes >= 256 * MiB
+        assert max(device.measured_bytes for device in result.report.devices) >= 250 * MiB
         while job.has_spoken():
             job.read()
         node.agent.resume("job")

@@ -5,7 +5,7 @@ import torch
 
 from tensoryard import memory
 from tests.gpu.hardware import COMPUTE, REAL
-from tests.jobs import refused
+from tests.jobs import refused, run_python
 from tests.memory.test_guard import in_thread
 
 kernels = pytest.mark.skipif(not REAL, reason="the stand-in runs no such kernel")
@@ -57,3 +57,17 @@ def test_the_checksum_sees_a_fused_optimizers_step_and_nothing_else(tag, model):
     assert [copied(), copied()] == [True, False]
     torch.optim.AdamW(model.parameters(), fused=True).step()
     assert [copied(), copied()] == [True, False]
+
+
+@kernels
+def test_a_matmul_works_while_the_region_of_the_first_one_is_paused():
+    code = """
+        import torch
+        from tensoryard import memory
+        x = torch.ones(64, 1 << 16, device="cuda")
+        with memory.region():
+            x @ x.T
+        memory.pause()
+        print((x @ x.T).mean().item())
+    """
+    assert run_python(code) == "65536.0"
