@@ -248,6 +248,7 @@ def _run_seconds(remote: RemoteModule, *args: object) -> float:
 
     def once() -> float:
         remote.options(keep=True)(*args)
+        assert remote.timings is not None
         return remote.timings.run
 
     return min(once() for _ in range(3))

@@ -36,6 +36,7 @@ def open_checks(options: CheckOptions) -> Iterator[Checks]:
         **{f"pause-gpu{n}": partial(_pause, gpu, "host", GiB) for n, gpu in enumerate(gpus)},
         "pause-gpu-pageable": partial(_on_gpu, _pause, best, "pageable", 256 * MiB),
         "pause-gpu-disk": partial(_on_gpu, _pause, best, "disk", 256 * MiB),
+        "pause-readonly": partial(_pause_readonly, best),
         "pause-by-agent": partial(_pause_by_agent, best),
         "resume-training": partial(_resume_training, best),
         "resume-graph": partial(_on_gpu, _resume_graph, best),
@@ -78,6 +79,29 @@ def _pause(device: str, backup: memory.Backup, most: int) -> Finding:
     where = "pinned memory" if backup == "host" else "disk" if backup == "disk" else "host memory"
     speeds = {"GiB/s out": size / GiB / min(out), "GiB/s in": size / GiB / min(back)}
     return Finding(f"{format_size(size)} to {where} and back, unchanged", speeds)
+
+
+def _pause_readonly(device: str) -> Finding:
+    """On a GPU, a kernel of ours tells whether the backup is still good."""
+
+    def cycle() -> int:
+        (report,) = memory.pause("readonly").tags
+        memory.resume("readonly")
+        return report.copied_bytes
+
+    expected = torch.empty(_TENSOR_BYTES // 8, dtype=torch.int64).random_()
+    tensor = expected.to(device, copy=True)
+    memory.adopt(tensor, "readonly", readonly=True)
+    cycle()
+    copied = cycle()
+    expected[-7] ^= 1
+    tensor.data[-7:].copy_(expected[-7:])  # which torch does not count as a write
+    cycle()
+    if not torch.equal(tensor.cpu(), expected):
+        raise Fault("A read-only tag lost a write.")
+    if copied:
+        return Finding("An unchanged read-only tag was copied again.", status=Status.WARN)
+    return Finding(f"on {device}, copied again only after one bit changed")
 
 
 def _pause_by_agent(device: str) -> Finding:
