@@ -4,6 +4,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA_BIN := .venv-cuda/bin
 ON_STAND_IN := $(CUDA_BIN)/python -m tests.fake_cuda $(CUDA_BIN)/python
+OLDEST_BIN := .venv-cuda-oldest/bin
+OLDEST_ON_STAND_IN := $(OLDEST_BIN)/python -m tests.fake_cuda $(OLDEST_BIN)/python
+CUDA_TESTS := tests/cuda tests/memory tests/e2e/test_pause.py
+WITH_H100_COMPILER := PYTHONPATH=$(CURDIR)/.venv-compile $(BIN)/python
 NATIVE := native/CMakeLists.txt native/exports.map $(wildcard native/include/* native/src/*)
 CXX_SOURCES := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/*/*.h tests/*/*.cpp)
 
@@ -11,8 +15,8 @@ CXX_SOURCES := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/*/*.h tests/*/*.cp
 export JAX_PLATFORMS := cpu
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow test-cuda test-gpu test-deploy test-installs test-models conformance \
-	bench bench-gpu gpu-wheels images lint format protos
+.PHONY: demo test test-slow test-cuda test-compile test-gpu test-deploy test-installs test-models \
+	conformance bench bench-gpu gpu-wheels images lint format protos
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -24,12 +28,16 @@ test-slow: .venv/ready
 	scripts/install_tools.sh chromium weed
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
-test-cuda: .venv-cuda/ready
-	$(ON_STAND_IN) -m pytest tests/cuda tests/memory tests/e2e/test_pause.py
+test-cuda: .venv-cuda/ready .venv-cuda-oldest/ready
+	$(ON_STAND_IN) -m pytest -n 2 --dist loadfile $(CUDA_TESTS)
+	$(OLDEST_ON_STAND_IN) -m pytest -n 2 --dist loadfile $(CUDA_TESTS) tests/gpu/test_agent.py
 	$(CUDA_BIN)/pytest tests/native
 
-test-gpu: .venv-gpu/ready
-	.venv-gpu/bin/python -m pytest tests/gpu tests/cuda tests/memory tests/e2e/test_pause.py
+test-compile: .venv-compile/ready
+	$(WITH_H100_COMPILER) -m pytest -n 2 --dist loadfile tests/compile
+
+test-gpu:
+	$(PYTHON) scripts/gpu_run.py build/gpu/tests check test
 
 test-deploy: .venv/ready
 	scripts/install_tools.sh docker-compose dockerd etcd helm kube-apiserver kubectl mmdebstrap \
@@ -45,18 +53,19 @@ test-models: .venv/ready
 conformance: .venv/ready
 	$(BIN)/python -m tests.conformance
 
-bench: .venv/ready .venv-cuda/ready .venv-hta/ready
+bench: .venv/ready .venv-cuda/ready .venv-compile/ready .venv-hta/ready
 	$(BIN)/python -m tests.benchmarks.host_memory
 	$(ON_STAND_IN) -m tests.benchmarks.driver_calls
 	$(BIN)/python -m tests.benchmarks.agent
 	$(BIN)/python -m tests.benchmarks.executor
 	$(BIN)/python -m tests.benchmarks.training
 	$(BIN)/python -m tests.benchmarks.generation
+	$(WITH_H100_COMPILER) -m tests.compile
 	$(BIN)/python -m tests.benchmarks.profiles
 	$(BIN)/python -m tests.benchmarks.soak
 
-bench-gpu: .venv-gpu/ready
-	.venv-gpu/bin/python -m tests.benchmarks.gpu_link
+bench-gpu:
+	$(PYTHON) scripts/gpu_run.py build/gpu/benchmarks bench
 
 # With a REGISTRY, the images are named for it and pushed. BUILD_FLAGS go to docker build.
 VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
@@ -101,6 +110,23 @@ endef
 .venv-cuda/ready: pyproject.toml $(NATIVE)
 	$(call install,--editable '.[agent]' --group cuda)
 
+# Only torch is its own. NVIDIA's libraries, 3 GB of them, and Tensoryard are those of .venv-cuda.
+.venv-cuda-oldest/ready: pyproject.toml | .venv-cuda/ready
+	test -d $(@D) || $(PYTHON) -m venv --without-pip $(@D)
+	$(CUDA_BIN)/python -m pip --python $(OLDEST_BIN)/python install --quiet --retries 10 --no-deps \
+		--group cuda-oldest
+	set -e; shared=$$(echo $(CURDIR)/.venv-cuda/lib/*/site-packages); cd $(@D)/lib/*/site-packages; \
+		ln -sfn $$shared/nvidia nvidia; echo "import site; site.addsitedir('$$shared')" > shared.pth
+	touch $@
+
+# Packages to add to .venv's path. The CUDA plug-in must be of JAX's own version.
+.venv-compile/ready: .venv/ready
+	rm -rf $(@D)
+	jax=$$($(BIN)/python -c "from importlib.metadata import version; print(version('jaxlib'))") && \
+		$(BIN)/python -m pip install --quiet --retries 10 --no-deps --target $(@D) --group compile \
+		jax-cuda13-pjrt==$$jax jax-cuda13-plugin==$$jax
+	touch $@
+
 .venv-protoc/ready: pyproject.toml
 	$(call install,--group protoc)
 
@@ -112,7 +138,3 @@ endef
 GPU_PYTHON_VERSION ?= 3.12
 gpu-wheels:
 	$(PYTHON) scripts/gpu_environment.py download wheels $(GPU_PYTHON_VERSION)
-
-.venv-gpu/ready: pyproject.toml $(NATIVE)
-	$(PYTHON) scripts/gpu_environment.py create wheels $(@D)
-	touch $@

@@ -49,6 +49,8 @@ services:
       dockerfile: deploy/Dockerfile
       target: executor
       args: {ACCELERATOR: cpu}
+    # After the drain it saves the trainers that have unsaved training.
+    stop_grace_period: 330s
     ports: ["127.0.0.1:7402:7402"]
     volumes: [executor:/data, auth:/auth:ro]
 

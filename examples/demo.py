@@ -80,8 +80,12 @@ def run_remotely(address: str, model: torch.nn.Module, tokens: torch.Tensor) -> 
             started = time.perf_counter()
             result = remote(tokens)
             times.append(time.perf_counter() - started)
-        expected = model(tokens)
+        expected, analysis = model(tokens), tpu.analyze(remote, tokens)
     print(f"  First call {times[0]:.1f} s (export and compile), second {times[1] * 1e3:.0f} ms.")
+    print(
+        f"  Attention over {tokens.shape[1]} tokens is {' and '.join(analysis.attention)}, "
+        f"and the call needs {format_size(analysis.peak_bytes)}."
+    )
     print(f"  Largest error against eager PyTorch: {(result - expected).abs().max():.1e}.")
     torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4)
 
@@ -114,7 +118,7 @@ def main() -> None:
     model = torch.nn.Sequential(
         torch.nn.Embedding(1000, 128), torch.nn.TransformerEncoder(layer, 2)
     )
-    tokens = torch.randint(1000, (8, 64))
+    tokens = torch.randint(1000, (2, 1024))
     model.eval()
 
     with tempfile.TemporaryDirectory() as name, services(Path(name)) as found:

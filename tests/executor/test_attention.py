@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import tensoryard
+from tensoryard import Mesh
 from tests.executor import language_models
 from tests.executor.attention_cases import (
     SCALE,
@@ -18,6 +20,7 @@ from tests.executor.attention_cases import (
     padded,
     window,
 )
+from tests.servers import running
 
 LOWEST = torch.finfo(torch.float32).min
 # Most lengths take several blocks, of which the last overlaps the one before.
@@ -93,6 +96,25 @@ def test_dropout_drops_the_same_shares_in_both_passes(tpu):
     assert_close(dict(gradients), {name: x.grad for name, x in model.named_parameters()})
 
 
+@pytest.mark.slow
+def test_a_mesh_gives_one_devices_results_with_dropout(tmp_path):
+    grouped = {"enable_gqa": True, "dropout_p": 0.2}
+    model = Together(
+        {
+            "by_heads": lambda: Case((2, 4, 600, 4), (2, 2, 600, 4), mask=padded, **grouped),
+            "by_groups": lambda: Case((4, 2, 9, 4), (4, 1, 9, 4), mask=learned(9, 9), **grouped),
+        }
+    )
+    meshes = None, Mesh(fsdp=2, tensor=2, split={"*.0": 1}), Mesh(data=4)
+    with (
+        running("executor", tmp_path, env={"JAX_NUM_CPU_DEVICES": "4"}) as server,
+        tensoryard.connect(server.address) as tpu,
+    ):
+        alone, *split = (tpu.load(model, mesh=m).options(seed=1).grad(None, SCALE) for m in meshes)
+    for gradients in split:
+        assert_close(dict(gradients), dict(alone), rtol=1e-4, atol=1e-5)
+
+
 def test_the_unfilled_part_of_a_cache_is_not_read(tpu):
     query, key, value = torch.randn(1, 2, 1, 8), *torch.randn(2, 1, 2, 2048, 8)
     expected = F.scaled_dot_product_attention(query, key[:, :, :300], value[:, :, :300])
@@ -108,6 +130,7 @@ def test_memory_grows_with_the_length_and_not_with_its_square(tpu):
     found = tpu.analyze(causal, torch.empty(1, 2, 16384, 16))
     assert found.attention == ("blocked",)
     assert found.peak_bytes < 2 * 16384**2 * 4 / 50
+    assert found.flops == pytest.approx(2 * 16384**2 * 4 * 16, rel=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -124,9 +147,8 @@ def test_a_language_model_generates_from_long_padded_prompts(tpu, llama):
 def test_a_models_repeated_keys_are_not_repeated(tpu, llama, autocast):
     remote = tpu.load(llama, autocast=autocast)
     text = remote.stablehlo(**language_models.prompts(7, 5), use_cache=False)
-    assert "tensor<2x2x7x8x" in text  # two heads of keys
     [signature] = (line for line in text.splitlines() if "private @attend(" in line)
-    assert signature.count("tensor<2x2x7x8x") == 2
+    assert signature.count("tensor<2x2x7x8x") == 2  # two heads, not four
 
 
 def test_a_language_model_trains_on_long_padded_batches(tpu, llama):

@@ -1,5 +1,6 @@
 """Published causal models generate what transformers does. Downloads about 620 MB, once."""
 
+import copy
 import logging
 
 import pytest
@@ -47,6 +48,26 @@ def test_distilgpt2(tpu):
     story = tokenizer("Once upon a time, in a land far away, " * 30, return_tensors="pt")
     assert story["input_ids"].shape[1] > 256
     same(tpu, model, story, max_new_tokens=40)
+
+
+@pytest.mark.timeout(1800)
+def test_smollm2_trains_and_generates_past_one_block_of_attention(tpu):
+    model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    texts = [" ".join(f"Room {n} has {n * 7 % 11} chairs." for n in range(end)) for end in (62, 20)]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    assert batch["input_ids"].shape[1] > 512
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    local, given = copy.deepcopy(model).train(), {**batch, "labels": labels, "use_cache": False}
+    optimizers = [torch.optim.SGD(one.parameters(), lr=0.01) for one in (local, model.train())]
+    with tpu.trainer(model, None, optimizers[1], remat=True) as trainer:
+        for _ in range(2):
+            (loss := local(**given).loss).backward()
+            optimizers[0].step()
+            optimizers[0].zero_grad()
+            torch.testing.assert_close(trainer.step(**given), loss.detach(), rtol=1e-4, atol=0)
+        trainer.download()
+    torch.testing.assert_close(model.state_dict(), local.state_dict())
+    same(tpu, model.eval(), batch, max_new_tokens=16)
 
 
 @pytest.mark.timeout(900)

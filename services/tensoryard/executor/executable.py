@@ -27,6 +27,7 @@ class Executable:
         outputs: The specs of its program's outputs.
         working_bytes: What one run needs on each device, beyond the weights.
         attention: The names of the implementations of attention that it uses.
+        uncounted_flops: As in a `Compilation`.
         run_seconds: How long it last ran, as far as its callers have noted.
     """
 
@@ -35,6 +36,7 @@ class Executable:
     outputs: Sequence[pb.TensorSpec]
     working_bytes: int
     attention: Sequence[str]
+    uncounted_flops: int
     run_seconds: float = float("inf")
 
     def attempt(self, *arguments: Any) -> tuple[Any, Error | None]:
@@ -62,7 +64,7 @@ class Executable:
         """Bytes that are good only for this code, this jaxlib and this kind of device."""
         checks = [astuple(check) for check in self.checks]
         outputs = [spec.SerializeToString() for spec in self.outputs]
-        plain = self.working_bytes, self.attention
+        plain = self.working_bytes, self.attention, self.uncounted_flops
         return pickle.dumps((layout.serialize(self.compiled), checks, outputs, *plain))
 
     @classmethod
@@ -99,8 +101,8 @@ def compile_function(
     except jax.errors.JaxRuntimeError as error:
         raise _refusal(error, layout) from None
     working_bytes = compiled.scratch_bytes + sum(map(shard_bytes, jax.tree.leaves(inputs)))
-    attention = sorted(compilation.attention)
-    return Executable(compiled, compilation.checks, outputs, working_bytes, attention)
+    attention = sorted(compilation.attention), compilation.uncounted_flops
+    return Executable(compiled, compilation.checks, outputs, working_bytes, *attention)
 
 
 def _with_kernels_or_without(attempt: Callable[[], Compiled], compilation: Compilation) -> Compiled:
@@ -111,7 +113,7 @@ def _with_kernels_or_without(attempt: Callable[[], Compiled], compilation: Compi
         if not (used := compilation.attention - {blocked.NAME}):
             raise
         cause = f"the program does not compile with it ({first_line(error)})"
-    compilation.use_kernels, compilation.attention = False, set()
+    compilation.use_kernels, compilation.attention, compilation.uncounted_flops = False, set(), 0
     compiled = attempt()
     for name in used:
         kernels.report_fallback(name, cause)

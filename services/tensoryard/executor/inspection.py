@@ -43,7 +43,7 @@ class InspectionServicer:
         reply.working_bytes = compiled.working_bytes
         reply.attention.extend(compiled.attention)
         if (flops := (compiled.compiled.xla.cost_analysis() or {}).get("flops", -1)) >= 0:
-            reply.flops = flops
+            reply.flops = flops + compiled.uncounted_flops
         return reply
 
     def StartCapture(self, request: pb.StartCaptureRequest, call: Call) -> pb.StartCaptureResponse:

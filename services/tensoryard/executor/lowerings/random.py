@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax, random
 
 from tensoryard.executor.lowerings.registry import lowers
@@ -23,9 +24,13 @@ _LARGEST_EXACT_RATE = 2**24
 def _draw(step: Step, distribution: Any, dtype: Any = None, shape: Any = None) -> Array:
     """By default, in the result's shape and working type. That of an integer is float32."""
     if dtype is None:
-        dtype = working_type(step.dtype) if is_float(step.dtype) or is_complex(step.dtype) else "f4"
+        dtype = (
+            working_type(step.dtype)
+            if is_float(step.dtype) or is_complex(step.dtype)
+            else jnp.float32
+        )
     key = step.flow.key()
-    with defaults_like(jnp.finfo(dtype).dtype):
+    with defaults_like(np.zeros((), dtype).real.dtype):
         drawn: Array = distribution(key, step.shape if shape is None else shape, dtype)
     return drawn
 
@@ -87,7 +92,9 @@ def _poisson(step: Step, rate: Array) -> Array:
     rate, key = lax.stop_gradient(step.operand(rate)), step.flow.key()
     # JAX draws in 32 bits. For a rate beyond those, the normal distribution is as good.
     with defaults_like(jnp.float32):
-        drawn = random.poisson(key, jnp.minimum(rate.astype("f4"), _LARGEST_EXACT_RATE), step.shape)
+        drawn = random.poisson(
+            key, jnp.minimum(rate.astype(jnp.float32), _LARGEST_EXACT_RATE), step.shape
+        )
     far = jnp.round(rate + jnp.sqrt(rate) * _draw(step, random.normal, jnp.float32))
     return jnp.where(rate > _LARGEST_EXACT_RATE, far, drawn)
 

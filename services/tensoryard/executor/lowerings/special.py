@@ -40,10 +40,10 @@ def _series(coefficients: Any, x: Array, low: float, high: float) -> Array:
     chebyshev = power.convert([low, high], np.polynomial.Chebyshev).coef.astype(x.dtype)
     x = (2 * x - (low + high)) / (high - low)
 
-    def step(sums: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
+    def add(sums: tuple[Array, Array], term: Any) -> tuple[tuple[Array, Array], None]:
         return (term + 2 * x * sums[0] - sums[1], sums[0]), None
 
-    (last, before), _ = lax.scan(step, (jnp.zeros_like(x),) * 2, chebyshev[::-1])
+    (last, before), _ = lax.scan(add, (jnp.zeros_like(x), jnp.zeros_like(x)), chebyshev[::-1])
     return last - x * before
 
 

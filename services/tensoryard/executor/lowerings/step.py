@@ -59,12 +59,14 @@ class Compilation:
     Attributes:
         checks: Those of the whole function. A failure gives a number that counts into them from 1.
         attention: The names of the implementations of attention that it uses.
+        uncounted_flops: Those of attention, on one device, that XLA's own count lacks.
         use_kernels: Whether attention may use the platform's kernel.
     """
 
     layout: Layout
     checks: list[Check] = field(default_factory=list)
     attention: set[str] = field(default_factory=set)
+    uncounted_flops: int = 0
     use_kernels: bool = True
 
 

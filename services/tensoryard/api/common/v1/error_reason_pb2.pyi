@@ -27,9 +27,11 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_BAD_REQUEST: _ErrorReason.ValueType  # 1
     """INVALID_ARGUMENT. A field is missing, malformed or out of range."""
     ERROR_REASON_BAD_CREDENTIAL: _ErrorReason.ValueType  # 2
-    """UNAUTHENTICATED. The bearer token is missing or unknown."""
+    """UNAUTHENTICATED. The bearer token is missing, unknown or revoked, or the server has no
+    credentials and the caller is not its own user.
+    """
     ERROR_REASON_READ_ONLY_CREDENTIAL: _ErrorReason.ValueType  # 3
-    """PERMISSION_DENIED. A read-only token was used for a call that changes state."""
+    """PERMISSION_DENIED. The token's access is too low for this call."""
     ERROR_REASON_OVERLOADED: _ErrorReason.ValueType  # 4
     """RESOURCE_EXHAUSTED. The server is running as many calls as it allows."""
     ERROR_REASON_LIMIT_EXCEEDED: _ErrorReason.ValueType  # 5
@@ -49,7 +51,9 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_UNSUPPORTED_VERSION: _ErrorReason.ValueType  # 12
     """FAILED_PRECONDITION. The peer or the stored data is of a newer version."""
     ERROR_REASON_BAD_CONFIGURATION: _ErrorReason.ValueType  # 13
-    """FAILED_PRECONDITION. A flag, file, port or package that is needed is unusable."""
+    """FAILED_PRECONDITION. A flag, file, port or package that is needed is unusable, or a local
+    listener is another user's.
+    """
     ERROR_REASON_BUG: _ErrorReason.ValueType  # 14
     """INTERNAL. A fault in Tensoryard. The server's log has the traceback."""
     ERROR_REASON_SHUTTING_DOWN: _ErrorReason.ValueType  # 15
@@ -133,7 +137,7 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_PROFILER_BUSY: _ErrorReason.ValueType  # 216
     """FAILED_PRECONDITION. Another capture is running, and an executor makes one at a time."""
     ERROR_REASON_BAD_TRACE: _ErrorReason.ValueType  # 300
-    """INVALID_ARGUMENT. The upload is empty, damaged or not a trace."""
+    """INVALID_ARGUMENT. The upload is empty, damaged or not a trace, or too incomplete for a gate."""
     ERROR_REASON_TRACE_NOT_FOUND: _ErrorReason.ValueType  # 301
     """NOT_FOUND. The caller has no trace with this id."""
     ERROR_REASON_TOOL_UNAVAILABLE: _ErrorReason.ValueType  # 302
@@ -155,9 +159,11 @@ ERROR_REASON_UNSPECIFIED: ErrorReason.ValueType  # 0
 ERROR_REASON_BAD_REQUEST: ErrorReason.ValueType  # 1
 """INVALID_ARGUMENT. A field is missing, malformed or out of range."""
 ERROR_REASON_BAD_CREDENTIAL: ErrorReason.ValueType  # 2
-"""UNAUTHENTICATED. The bearer token is missing or unknown."""
+"""UNAUTHENTICATED. The bearer token is missing, unknown or revoked, or the server has no
+credentials and the caller is not its own user.
+"""
 ERROR_REASON_READ_ONLY_CREDENTIAL: ErrorReason.ValueType  # 3
-"""PERMISSION_DENIED. A read-only token was used for a call that changes state."""
+"""PERMISSION_DENIED. The token's access is too low for this call."""
 ERROR_REASON_OVERLOADED: ErrorReason.ValueType  # 4
 """RESOURCE_EXHAUSTED. The server is running as many calls as it allows."""
 ERROR_REASON_LIMIT_EXCEEDED: ErrorReason.ValueType  # 5
@@ -177,7 +183,9 @@ ERROR_REASON_CORRUPT_DATA: ErrorReason.ValueType  # 11
 ERROR_REASON_UNSUPPORTED_VERSION: ErrorReason.ValueType  # 12
 """FAILED_PRECONDITION. The peer or the stored data is of a newer version."""
 ERROR_REASON_BAD_CONFIGURATION: ErrorReason.ValueType  # 13
-"""FAILED_PRECONDITION. A flag, file, port or package that is needed is unusable."""
+"""FAILED_PRECONDITION. A flag, file, port or package that is needed is unusable, or a local
+listener is another user's.
+"""
 ERROR_REASON_BUG: ErrorReason.ValueType  # 14
 """INTERNAL. A fault in Tensoryard. The server's log has the traceback."""
 ERROR_REASON_SHUTTING_DOWN: ErrorReason.ValueType  # 15
@@ -261,7 +269,7 @@ ERROR_REASON_HOST_LOST: ErrorReason.ValueType  # 215
 ERROR_REASON_PROFILER_BUSY: ErrorReason.ValueType  # 216
 """FAILED_PRECONDITION. Another capture is running, and an executor makes one at a time."""
 ERROR_REASON_BAD_TRACE: ErrorReason.ValueType  # 300
-"""INVALID_ARGUMENT. The upload is empty, damaged or not a trace."""
+"""INVALID_ARGUMENT. The upload is empty, damaged or not a trace, or too incomplete for a gate."""
 ERROR_REASON_TRACE_NOT_FOUND: ErrorReason.ValueType  # 301
 """NOT_FOUND. The caller has no trace with this id."""
 ERROR_REASON_TOOL_UNAVAILABLE: ErrorReason.ValueType  # 302

@@ -95,11 +95,15 @@ def _attend(compilation: Compilation, options: Options, given: Operands) -> Arra
         and kernel.suits(given, options)
         and kernels.agrees(kernel, given, options, layout.device)
     ):
-        compilation.attention.add(kernel.name)
+        name, counted = kernel.name, 0
         result = kernels.attend(kernel, given, options)
-    else:
-        compilation.attention.add(blocked.NAME)
+    else:  # XLA counts the body of a loop once.
+        name, counted = blocked.NAME, blocked.scores_in_a_block(given, options)
         result = blocked.attend(given, options)
+    *heads, queries, width = given.query.shape
+    scores = math.prod(heads) * (queries * given.key.shape[-2] - counted)
+    compilation.uncounted_flops += 2 * scores * (width + given.value.shape[-1])
+    compilation.attention.add(name)
     return result
 
 

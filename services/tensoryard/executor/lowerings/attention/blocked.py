@@ -158,6 +158,12 @@ class _Grid:
         return jnp.where(peak == self.hidden, self.wide.type(0), peak)
 
 
+def scores_in_a_block(given: Operands, options: Options) -> int:
+    """For each head."""
+    grid = _Grid(given, options)
+    return grid.rows.size * grid.columns.size
+
+
 def _forward(given: Operands, options: Options) -> tuple[Array, Array, Array]:
     """The result, and for each query what its scores are lowered by and its shares multiplied by.
 
@@ -189,7 +195,7 @@ def _forward(given: Operands, options: Options) -> tuple[Array, Array, Array]:
         return tuple(grid.rows.add(*pair, row) for pair in zip(totals, parts, strict=True))
 
     statistic = zeros(query, 1, grid.wide)
-    empty = zeros(query, value.shape[-1], query.dtype), statistic, statistic
+    empty: tuple[Array, ...] = zeros(query, value.shape[-1], query.dtype), statistic, statistic
     result, peaks, weights = grid.rows.loop(attend_row, empty)
     return result, peaks, weights
 

@@ -24,13 +24,6 @@ from tensoryard.executor.lowerings.attention.problem import Operands, Options
 
 _log = logging.getLogger(__name__)
 
-# What cuDNN's kernel is called in StableHLO. `jax.export` must be told to let these through.
-CUSTOM_CALLS = tuple(
-    f"__cudnn$fmha{bias}Softmax{backward}"
-    for bias in ("", "ScaleBias")
-    for backward in ("", "Backward")
-)
-
 _WIDTHS = (64, 128)
 _LANES = 128
 _LARGEST_BLOCK = 512
@@ -131,8 +124,11 @@ def splash(given: Operands, options: Options, interpret: bool = False) -> Array:
 
     def one(query: Array, key: Array, value: Array, mask: Array | None) -> Any:
         masks = pallas.MultiHeadMask([fixed] * len(query)) if mask is None else mask[None]
-        make = pallas.make_splash_mha_single_device
-        return make(masks, block_sizes=sizes, interpret=interpret)(query, key, value)
+        with jax.ensure_compile_time_eval():  # It branches on a flag that it makes an array of.
+            kernel = pallas.make_splash_mha_single_device(
+                masks, block_sizes=sizes, interpret=interpret
+            )
+        return kernel(query, key, value)
 
     query = given.query.reshape(batch, heads * group, queries, width)
     query = (query.astype(jnp.float32) * options.scale).astype(query.dtype)
