@@ -53,7 +53,11 @@ PARTS = {
     ],
     "3": [
         Step("test-memory", 230, f"{PYTEST} -n1 tests/cuda tests/memory tests/e2e/test_pause.py"),
-        Step("test-torch-compile", 70, f"{PYTEST} -n3 tests/gpu/test_torch_compile.py"),
+        Step(
+            "test-torch-compile",
+            70,
+            f"{PYTEST} -n4 tests/gpu/test_torch_compile.py tests/gpu/test_paused_use.py",
+        ),
         Step("bench-agent", 60, "python -m tests.benchmarks.gpu_agent"),
         Step("test-lowerings", 140, f"{PYTEST} -n4 -m 'not slow' tests/gpu/test_lowerings.py"),
     ],

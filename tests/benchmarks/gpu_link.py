@@ -76,6 +76,9 @@ def main():
             judged = name == PREWARMED or (name, when) == ("tensoryard", "repeated")
             judged &= REAL
             show(f"{name}, {when}", figure, ">= 90%", min(shares) >= 0.9 if judged else None)
+        if name == "tensoryard":  # This much of each pause does not grow with its size.
+            *_, (out, back) = in_child(__spec__.name, name, str(2 * MiB))
+            show(f"{name}, for 2 MiB", f"out {out * 1e3:.1f} ms, in {back * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ while torch.allclose(compiled(x), expected, atol=1e-4):
         for _ in range(4):
             job.read()
         (result,) = node.agent.pause("job")
-        assert max(device.measured_bytes for device in result.report.devices) >= 60 * MiB
+        assert sum(tag.freed_bytes for tag in result.report.tags) >= 64 * MiB
         while job.has_spoken():
             job.read()
         node.agent.resume("job")

@@ -7,7 +7,7 @@ import torch
 
 from tensoryard.check.results import Fault
 
-# On a CPU, the checks' right results are off by a fifth of these at most.
+# On a CPU, the checks' right results are off by up to about a fifth of these.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
