@@ -79,7 +79,7 @@ def executor(
         str, flag("--snapshot-quota", "The most that one principal's snapshots may take.")
     ] = "256GiB",
     private: Annotated[
-        bool, flag("--private", "Serve one process, on a machine in use.", hidden=True, envvar=None)
+        bool, flag("--private", "Serve one process, on a machine in use.", hidden=True)
     ] = False,
 ) -> None:
     """Run the Executor, which runs PyTorch programs on this host's accelerator."""
