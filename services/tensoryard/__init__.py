@@ -10,19 +10,19 @@ from tensoryard.errors import Error, StateLost
 
 if TYPE_CHECKING:
     from tensoryard.client.agent import AgentClient
-    from tensoryard.client.executor import connect
-    from tensoryard.client.profiles import ProfilesClient
-    from tensoryard.program.mesh import Mesh
-    from tensoryard.program.recording import Record
+    from tensoryard.client.executor.connection import connect
+    from tensoryard.client.executor.mesh import Mesh
+    from tensoryard.client.profiles.client import ProfilesClient
+    from tensoryard.tracing.recording import Record
 
 __all__ = ["AgentClient", "Error", "Mesh", "ProfilesClient", "Record", "StateLost", "connect"]
 
 _HOMES = {
     "AgentClient": "tensoryard.client.agent",
-    "ProfilesClient": "tensoryard.client.profiles",
-    "Mesh": "tensoryard.program.mesh",
-    "Record": "tensoryard.program.recording",
-    "connect": "tensoryard.client.executor",
+    "ProfilesClient": "tensoryard.client.profiles.client",
+    "Mesh": "tensoryard.client.executor.mesh",
+    "Record": "tensoryard.tracing.recording",
+    "connect": "tensoryard.client.executor.connection",
 }
 
 

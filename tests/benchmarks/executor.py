@@ -18,8 +18,8 @@ from google.protobuf.wrappers_pb2 import BytesValue
 
 import tensoryard
 from tensoryard.api.executor.v1 import executor_pb2 as rpc
-from tensoryard.client.session import Session
-from tensoryard.client.transfer import Transfer
+from tensoryard.client.executor.session import Session
+from tensoryard.client.executor.transfer import Transfer
 from tensoryard.program import tensors
 from tensoryard.rpc import chunks
 from tensoryard.rpc.channel import Channel

@@ -39,7 +39,7 @@ def load(name, batch):
 
 def in_process(name, batch):
     """For each line of stdin, prints the seconds and the tokens of one generation."""
-    from tensoryard.program import causal_lm
+    from tensoryard.tracing.hf import causal_lm
 
     model, ids = load(name, int(batch))
     # Stock torchax decomposes fused attention into these same ops, and fails on a batch.

@@ -7,12 +7,13 @@ import torch
 import transformers as hf
 
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
-from tensoryard.client import steps as client_steps
+from tensoryard.client.executor.training import steps as client_steps
 from tensoryard.executor import executable, generation_loop, interpreter
 from tensoryard.executor.training import optimizers, steps
-from tensoryard.program import causal_lm, export, tasks
-from tensoryard.program.patterns import named_tensors
-from tensoryard.program.signature import Signature
+from tensoryard.tracing import export, tasks
+from tensoryard.tracing.hf import causal_lm
+from tensoryard.tracing.patterns import named_tensors
+from tensoryard.tracing.signature import Signature
 
 LLAMA_8B = {
     "hidden_size": 4096,

@@ -10,8 +10,8 @@ import torch
 from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.executor import arrays, executable, interpreter
 from tensoryard.executor.lowerings.step import Compilation, Unsupported
-from tensoryard.program import export
-from tensoryard.program.signature import Signature
+from tensoryard.tracing import export
+from tensoryard.tracing.signature import Signature
 from tests.compile.absent import Lowering
 from tests.executor import op_cases, op_cases_rare, op_comparison
 

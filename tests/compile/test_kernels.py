@@ -19,8 +19,9 @@ from tensoryard import Mesh
 from tensoryard.executor import arrays, executable, interpreter
 from tensoryard.executor.layout import Layout
 from tensoryard.executor.lowerings.attention import kernels
-from tensoryard.program import export, tasks, tensors
-from tensoryard.program.signature import Signature
+from tensoryard.program import tensors
+from tensoryard.tracing import export, tasks
+from tensoryard.tracing.signature import Signature
 from tests.compile import absent  # noqa: F401 (it gives the CPU eight devices)
 from tests.executor import language_models
 from tests.executor.attention_cases import SCALE, Case, Together, assert_as_eager, padded, window

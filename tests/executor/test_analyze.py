@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import tensoryard
-from tensoryard.program.footprint import footprint
+from tensoryard.client.executor.inspection.footprint import footprint
 
 BF16 = torch.bfloat16
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import tensoryard
 from tensoryard import errors
-from tensoryard.client.remote_tensor import RemoteTensor
+from tensoryard.client.executor.remote_tensor import RemoteTensor
 from tests.executor.programs import execute, pair
 from tests.servers import wait_until
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import tensoryard
 from tensoryard.api.executor.v1 import inspection_pb2 as pb
-from tensoryard.client.profiles import ProfilesClient
+from tensoryard.client.profiles.client import ProfilesClient
 from tensoryard.errors import Reason
 from tensoryard.executor.capture import MAX_STEPS
 from tests.servers import running

@@ -145,5 +145,5 @@ def test_view_serves_xprof_on_loopback_until_stopped(server, write, tmp_path, da
 def test_client_loads_nothing_of_the_service():
     code = "import sys, tensoryard; tensoryard.ProfilesClient; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "tensoryard.client.profiles" in modules
+    assert "tensoryard.client.profiles.client" in modules
     assert not {"tensoryard.profiles", "xprof", "numpy", "msgspec"} & set(modules)

@@ -9,8 +9,8 @@ import warnings
 import pytest
 
 from tensoryard import errors
-from tensoryard.client.profile_diff import Diff, Side
-from tensoryard.client.profiles import ProfileWarning
+from tensoryard.client.profiles.client import ProfileWarning
+from tensoryard.client.profiles.diff import Diff, Side
 from tests.profiles.traces import (
     event,
     gpu_xplane,

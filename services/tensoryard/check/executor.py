@@ -17,9 +17,9 @@ import torch
 from tensoryard.check import models
 from tensoryard.check.comparison import compare
 from tensoryard.check.results import CheckOptions, Checks, Fault, Finding, Status
-from tensoryard.client.executor import ExecutorClient, connect
-from tensoryard.client.remote import RemoteModule
-from tensoryard.program.mesh import Mesh
+from tensoryard.client.executor.calls.remote import RemoteModule
+from tensoryard.client.executor.connection import ExecutorClient, connect
+from tensoryard.client.executor.mesh import Mesh
 from tensoryard.sizes import MiB
 
 _LONG = 1024  # tokens: enough for attention to take several blocks

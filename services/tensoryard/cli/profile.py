@@ -24,7 +24,7 @@ from tensoryard.rpc.address import DEFAULT_PORTS
 from tensoryard.sizes import format_size
 
 if TYPE_CHECKING:
-    from tensoryard.client.profiles import ProfilesClient
+    from tensoryard.client.profiles.client import ProfilesClient
 
 app = typer.Typer(help="Read JAX, TensorFlow and PyTorch traces.", no_args_is_help=True)
 
@@ -317,7 +317,7 @@ def delete(
 
 
 def _connect(address: str | None, credentials: CredentialFlags) -> "ProfilesClient":
-    from tensoryard.client.profiles import ProfilesClient, ProfileWarning
+    from tensoryard.client.profiles.client import ProfilesClient, ProfileWarning
 
     warnings.simplefilter("ignore", ProfileWarning)  # Each command prints them its own way.
     return ProfilesClient(address, **credentials.as_keywords())

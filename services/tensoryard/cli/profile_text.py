@@ -13,7 +13,7 @@ from tensoryard.sizes import format_size
 
 if TYPE_CHECKING:
     from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
-    from tensoryard.client.profile_diff import Change, Diff
+    from tensoryard.client.profiles.diff import Change, Diff
 
 _MAX_RANK_ROWS = 16
 _MAX_LAUNCHER_LENGTH = 32

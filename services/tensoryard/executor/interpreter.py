@@ -24,7 +24,7 @@ from tensoryard.executor.lowerings.step import (
 )
 from tensoryard.executor.repeats import without_repeats
 from tensoryard.program import validate
-from tensoryard.program.gradients import GRAD
+from tensoryard.tracing.gradients import GRAD
 
 Values = dict[str, list[jax.Array]]
 Place = tuple[str, int]  # as in a `Reference`

@@ -1,0 +1,1 @@
+"""The notebook's client of the executor. `connection` is the way in."""

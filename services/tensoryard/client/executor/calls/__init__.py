@@ -1,0 +1,1 @@
+"""`tpu.load(model)` and calls of what it returns."""

@@ -1,0 +1,320 @@
+"""The notebook's way in: `tensoryard.connect()`."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from tensoryard.api.executor.v1 import executor_pb2 as pb
+from tensoryard.api.executor.v1 import training_pb2
+from tensoryard.client.executor import display
+from tensoryard.client.executor.progress import is_watched
+from tensoryard.client.executor.session import Session
+from tensoryard.client.executor.training.snapshots import Snapshot, copy_into, read_state
+from tensoryard.client.process import open_channel
+from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.rpc.channel import Credentials
+from tensoryard.sizes import format_size
+
+if TYPE_CHECKING:
+    import torch
+
+    from tensoryard.client.executor.calls.remote import RemoteModule
+    from tensoryard.client.executor.generation.generator import Generators
+    from tensoryard.client.executor.inspection.analysis import Analysis
+    from tensoryard.client.executor.inspection.capture import Profile
+    from tensoryard.client.executor.mesh import Mesh
+    from tensoryard.client.executor.remote_tensor import RemoteTensor
+    from tensoryard.client.executor.training.trainer import Trainer
+    from tensoryard.client.profiles.client import ProfilesClient
+    from tensoryard.tracing.export import Exported
+    from tensoryard.tracing.recording import Choice
+    from tensoryard.tracing.tasks import Loss
+
+_CONNECT_SECONDS = 30.0
+
+
+def connect(address: str | None = None, **credentials: Unpack[Credentials]) -> "ExecutorClient":
+    """Connects to the executor at `address`, or else at `TENSORYARD_EXECUTOR`.
+
+    With neither, starts a private executor on this machine, which ends with `close()` or with
+    this process. Its snapshots stay, for the next one.
+    """
+    return ExecutorClient(address or os.environ.get("TENSORYARD_EXECUTOR"), credentials)
+
+
+class ExecutorClient:
+    """A connection to one executor.
+
+    Attributes:
+        address: Where the executor listens.
+        platform: "tpu", "gpu" or "cpu".
+        device: The model of the device that programs run on, such as "TPU v6 lite".
+        private: Whether the executor was started for this connection alone.
+        versions: Those of tensoryard, torch, torchax and jax on the executor.
+    """
+
+    def __init__(self, address: str | None, credentials: Credentials) -> None:
+        service = pb.DESCRIPTOR.services_by_name["Executor"]
+        channel = open_channel("executor", service, address, credentials)
+        self.address, self.private, self._session = channel.address, not address, Session(channel)
+        try:
+            first = self.devices()[0]
+            able = self._session.channel.call(
+                pb.GetCapabilitiesRequest(), pb.GetCapabilitiesResponse, _CONNECT_SECONDS
+            )
+        except BaseException:
+            self.close()
+            raise
+        self.platform, self.device, self._budget = first.platform, first.kind, first.budget_bytes
+        self.versions = dict(sorted(able.versions.items()))
+        self._ops = frozenset(able.ops)
+        self._exporters = weakref.WeakKeyDictionary["RemoteModule", "Callable[..., Exported]"]()
+
+    def load(
+        self,
+        model: Callable[..., Any],
+        example_args: "tuple[Any, ...] | torch.Tensor | None" = None,
+        example_kwargs: Mapping[str, Any] | None = None,
+        *,
+        dynamic_shapes: Any = None,
+        autocast: "torch.dtype | None" = None,
+        matmul_precision: str = "highest",
+        mesh: "Mesh | None" = None,
+        timeout: float | None = None,
+        progress: bool | None = None,
+    ) -> "RemoteModule":
+        """Returns a module or a function, as it is now, to be called on the executor.
+
+        Args:
+            example_args: With these or `example_kwargs`, the model is exported, uploaded and
+                compiled now, so an op that cannot run is reported here and not at the first call.
+            dynamic_shapes: The dimensions that may vary with no new export, as for `torch.export`.
+            autocast: Run under `torch.autocast` with this type.
+            matmul_precision: "highest" matches eager. Lower ones are faster on accelerators.
+            mesh: The devices to split the model and its batches over. By default, one.
+            timeout: For each request to the executor, in seconds.
+            progress: Whether to show progress bars. By default, in a notebook or a terminal.
+        """
+        from tensoryard.client.executor.calls.remote import RemoteModule  # imports torch
+
+        exporter = self._exporter(model, autocast, matmul_precision, mesh)
+        exporter = functools.partial(exporter, dynamic_shapes=dynamic_shapes)
+        shown = is_watched() if progress is None else progress
+        remote = RemoteModule(model, exporter, self._session, self._place(), timeout, shown)
+        self._exporters[remote] = exporter
+        if example_args is not None or example_kwargs is not None:
+            args = () if example_args is None else example_args
+            remote.compile(*(args if isinstance(args, tuple) else (args,)), **example_kwargs or {})
+        return remote
+
+    def trainer(
+        self,
+        model: "torch.nn.Module",
+        loss_fn: "Loss | None",
+        optimizer: "torch.optim.Optimizer",
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        remat: "bool | Choice | Sequence[Choice]" = False,
+        autocast: "torch.dtype | None" = None,
+        matmul_precision: str = "highest",
+        mesh: "Mesh | None" = None,
+        seed: int | None = None,
+        snapshot: str | None = None,
+        timeout: float | None = None,
+        progress: bool | None = None,
+    ) -> "Trainer":
+        """Moves a model and its optimizer to the executor, to be trained there.
+
+        Args:
+            loss_fn: Called as `loss_fn(output, target)`. None if the model returns its own loss.
+            optimizer: `torch.optim`'s SGD, Adam or AdamW. A scheduler on it is followed.
+            accumulate: Average the gradients of this many steps for one update.
+            clip_norm: As `clip_grad_norm_` before each update.
+            clip_value: As `clip_grad_value_`, before that.
+            remat: Submodules, by name pattern or type, to run again in the backward pass, in
+                place of keeping their activations. True for each layer in the model's lists.
+            autocast: `torch.bfloat16`, to compute in that and keep float32 weights.
+            seed: Fixes what dropout draws. By default it comes from torch's generator.
+            snapshot: Start from this snapshot, and send no weights.
+
+        The other arguments are those of `load`.
+        """
+        import torch
+
+        from tensoryard.client.executor import arguments
+        from tensoryard.client.executor.training import steps
+        from tensoryard.client.executor.training.trainer import Settings, Trainer
+        from tensoryard.client.executor.transfer import Transfer
+
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidArgument(
+                Reason.BAD_REQUEST, f"trainer() takes a module, not a {type(model).__name__}."
+            )
+        if autocast == torch.float16:
+            raise InvalidArgument(
+                Reason.BAD_REQUEST, "Training in float16 needs loss scaling. Use torch.bfloat16."
+            )
+        arguments.check_seed(seed)
+        exporter = self._exporter(model, autocast, matmul_precision, mesh)
+        blocks = steps.rematerialized(model, remat)
+        settings = Settings(loss_fn, accumulate, clip_norm, clip_value, blocks)
+        transfer = Transfer(self._session, timeout, is_watched() if progress is None else progress)
+        return Trainer(model, optimizer, settings, exporter, transfer, mesh, seed, snapshot)
+
+    def snapshots(self, *, timeout: float | None = None) -> list[Snapshot]:
+        """The snapshots of this principal's trainers, oldest first."""
+        request, call = training_pb2.ListSnapshotsRequest(), self._session.channel.call
+        reply = call(request, training_pb2.ListSnapshotsResponse, timeout)
+        return [Snapshot.of(found) for found in reply.snapshots]
+
+    def download_snapshot(
+        self, name: str, model: "torch.nn.Module | None" = None, *, timeout: float | None = None
+    ) -> "dict[str, torch.Tensor]":
+        """A snapshot's parameters and buffers, by name. They are also copied into `model`."""
+        request = training_pb2.ReadStateRequest(snapshot=name, model_only=True)
+        state = read_state(self._session, request, timeout)[1]
+        if model is not None:
+            copy_into(model, state)
+        return {key.removeprefix("model."): value for key, value in state.items()}
+
+    def delete_snapshot(self, name: str, *, timeout: float | None = None) -> None:
+        request = training_pb2.DeleteSnapshotRequest(name=name)
+        self._session.channel.call(request, training_pb2.DeleteSnapshotResponse, timeout)
+
+    def generate(
+        self, model: "torch.nn.Module", inputs: "torch.Tensor | None" = None, **settings: Any
+    ) -> "torch.Tensor":
+        """Returns what a Hugging Face causal model's `generate(inputs, **settings)` would.
+
+        A setting that cannot be honoured is refused by name. Beside transformers' own, it takes
+        `mesh`, `autocast`, `matmul_precision`, `timeout` and `progress` as `load` does, and:
+
+        Args:
+            seed: Fixes what sampling draws. By default it comes from torch's generator.
+            sync: Export again, after a change to the model that cannot be seen.
+        """
+        return self._generators.generate(model, inputs, settings)
+
+    def stream(
+        self, model: "torch.nn.Module", inputs: "torch.Tensor | None" = None, **settings: Any
+    ) -> "Generator[torch.Tensor, None, None]":
+        """As `generate`, but yields each step's tokens, one for each row. Closing it cancels."""
+        return self._generators.stream(model, inputs, settings)[1]
+
+    def analyze(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Analysis":
+        """Says what `model(*args, **kwargs)` would cost here, and how to make it faster.
+
+        It compiles, but sends no weights and runs nothing. Give it what `load` returned to have
+        that call's options, such as `autocast` and `mesh`, taken into account.
+        """
+        from tensoryard.client.executor import arguments
+        from tensoryard.client.executor.calls.remote import RemoteModule
+        from tensoryard.client.executor.inspection import analysis
+        from tensoryard.tracing.functions import as_module, entry_point
+
+        if isinstance(model, RemoteModule):
+            module, exporter = model.model, self._exporters.get(model)
+        else:
+            module, exporter = as_module(model), None
+        calls = [
+            call
+            for remote in list(self._exporters)
+            if entry_point(remote.model) == entry_point(module)
+            for call in remote.signatures
+        ]
+        return analysis.analyze(
+            module,
+            arguments.split(args, kwargs)[0],
+            exporter or self._exporter(module, None, "highest", None),
+            self._ops,
+            list(dict.fromkeys(calls)),
+            self._session,
+            self.device if self.platform == "tpu" else self.platform,
+        )
+
+    def profile(self, converter: "ProfilesClient | str | None" = None) -> "Profile":
+        """Profiles your calls to this executor inside a `with` block.
+
+        Args:
+            converter: Where the trace goes: a client or an address. By default
+                `TENSORYARD_PROFILES`, or else a private converter.
+        """
+        from tensoryard.client.executor.inspection.capture import Profile
+
+        return Profile(self._session, converter)
+
+    def put(self, tensor: "torch.Tensor", *, timeout: float | None = None) -> "RemoteTensor":
+        """Copies a tensor to the device, to pass to many calls without sending it again."""
+        import torch
+
+        from tensoryard.client.executor.remote_tensor import RemoteTensor
+        from tensoryard.client.executor.transfer import Transfer
+        from tensoryard.program import tensors
+
+        if not isinstance(tensor, torch.Tensor):
+            raise InvalidArgument(
+                Reason.BAD_REQUEST, f"put() got a {type(tensor).__name__}. Give it one tensor."
+            )
+        spec = tensors.spec_of(tensor)
+        return RemoteTensor(self._session, spec, Transfer(self._session, timeout).write(tensor))
+
+    def devices(self) -> list[pb.Device]:
+        """The devices of all the executor's hosts. The first says how much memory is in use."""
+        self._session.free_unwanted()
+        call = self._session.channel.call
+        return list(call(pb.ListDevicesRequest(), pb.ListDevicesResponse, _CONNECT_SECONDS).devices)
+
+    def close(self, *, discard: bool = False) -> None:
+        """Frees its tensors and trainers, disconnects, and stops the executor if it is private.
+
+        Each trainer is closed as by `Trainer.close(discard=discard)`.
+        """
+        self._session.close(discard)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{self._place()}{', closed' if self._session.closed else ''}>"
+
+    def _repr_html_(self) -> str:
+        rows = [("memory", format_size(self._budget)), *self.versions.items()]
+        return display.table(repr(self)[1:-1], rows)
+
+    @functools.cached_property
+    def _generators(self) -> "Generators":
+        from tensoryard.client.executor.generation.generator import (
+            Generators,  # imports transformers
+        )
+
+        return Generators(self._session, self._ops)
+
+    def _exporter(
+        self,
+        model: Callable[..., Any],
+        autocast: "torch.dtype | None",
+        matmul_precision: str,
+        mesh: "Mesh | None",
+    ) -> "Callable[..., Exported]":
+        from tensoryard.client.executor.mesh import check_mesh
+        from tensoryard.tracing.export import check_options, export
+        from tensoryard.tracing.functions import as_module
+
+        self._session.check_open()
+        check_options(autocast, matmul_precision)
+        check_mesh(mesh, as_module(model))
+        return functools.partial(
+            export, ops=self._ops, autocast=autocast, matmul_precision=matmul_precision, mesh=mesh
+        )
+
+    def _place(self) -> str:
+        place = "private executor" if self.private else f"executor at {self.address}"
+        model = "" if self.device == self.platform else f" ({self.device})"
+        return f"{place} on {self.platform}{model}"

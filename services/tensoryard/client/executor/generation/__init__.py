@@ -1,0 +1,1 @@
+"""`tpu.generate()` and `tpu.stream()`."""

@@ -1,0 +1,1 @@
+"""`tpu.analyze()` and `tpu.profile()`."""

@@ -1,0 +1,150 @@
+"""The result of `tpu.analyze()`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from html import escape
+
+import torch
+
+from tensoryard.api.executor.v1 import inspection_pb2 as pb
+from tensoryard.api.executor.v1.program_pb2 import Program
+from tensoryard.client.executor import display
+from tensoryard.client.executor.inspection import tips
+from tensoryard.client.executor.inspection.footprint import footprint
+from tensoryard.client.executor.inspection.tips import Tip
+from tensoryard.client.executor.session import Session
+from tensoryard.errors import Error, Reason
+from tensoryard.sizes import format_size
+from tensoryard.tracing import functions
+from tensoryard.tracing.export import Exported
+from tensoryard.tracing.guards import fingerprint
+from tensoryard.tracing.signature import Signature
+
+
+@dataclass(frozen=True, repr=False)
+class Analysis:
+    """What one call of a model would cost on an executor. Shared memory counts once.
+
+    Attributes:
+        flops: XLA's count for the call, on one device. None if it does not compile.
+        peak_bytes: XLA's estimate for one device: weights, inputs, outputs and scratch memory.
+        budget_bytes: What the executor has for that.
+        fits: Whether the peak is within the budget. None if there are `unsupported_ops`.
+        attention: The implementations of it that the call uses: "blocked", "cudnn" or "pallas".
+        unsupported_ops: Each op that cannot run, with the lines of source that need it.
+        tips: For the executor's hardware. If that is a CPU, for both a TPU and a GPU.
+    """
+
+    name: str
+    parameters: int
+    trainable_parameters: int
+    parameter_bytes: int
+    buffer_bytes: int
+    flops: int | None
+    peak_bytes: int | None
+    budget_bytes: int | None
+    fits: bool | None
+    attention: tuple[str, ...]
+    unsupported_ops: dict[str, str]
+    tips: list[Tip]
+    _advise: Callable[[str], list[Tip]] = field(compare=False)
+
+    def tips_for(self, hardware: str) -> list[Tip]:
+        """The tips for other hardware: "gpu", "tpu", or a kind of TPU such as "TPU v6e"."""
+        return self._advise(hardware)
+
+    def __repr__(self) -> str:
+        rows = [*self._rows(), *(("tip", str(tip)) for tip in self.tips)]
+        return "\n".join([self.name, *(f"  {name:<13}{value}" for name, value in rows)])
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, *cells: str) -> str:
+            return "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in cells)
+
+        rows = [
+            row(
+                "td",
+                *map(escape, (tip.where, tip.problem, tip.fix)),
+                f'<a href="{escape(tip.source)}">source</a>',
+            )
+            for tip in self.tips
+        ]
+        head = row("th", "layer", "problem", "fix", "")
+        advice = f"<table><tr>{'</tr><tr>'.join([head, *rows])}</tr></table>" if rows else ""
+        return display.table(self.name, self._rows()) + advice
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = [
+            ("parameters", f"{self.parameters:,} ({self.trainable_parameters:,} trainable)"),
+            ("weights", format_size(self.parameter_bytes)),
+            ("buffers", format_size(self.buffer_bytes)),
+        ]
+        if self.flops is not None:
+            rows.append(("FLOPs", f"{self.flops:,}"))
+        if self.peak_bytes is not None:
+            rows.append(("peak memory", format_size(self.peak_bytes)))
+        if self.budget_bytes is not None:
+            verdict = "yes" if self.fits else "no"
+            rows.append(("fits", f"{verdict}: the executor has {format_size(self.budget_bytes)}"))
+        if self.attention:
+            rows.append(("attention", ", ".join(self.attention)))
+        rows += [("cannot run", f"{op} at {lines}") for op, lines in self.unsupported_ops.items()]
+        return rows if self.tips or self.unsupported_ops else [*rows, ("tips", "none")]
+
+
+def analyze(
+    model: torch.nn.Module,
+    call: Signature,
+    export: Callable[..., Exported],
+    ops: frozenset[str],
+    calls: Sequence[Signature],
+    session: Session,
+    hardware: str,
+) -> Analysis:
+    """`calls` are those that the model has had already."""
+    fingerprint.take(model)  # refuses what `load` would
+    program, costs, refused = Program(), None, {}
+    try:
+        program = export(model, call).program
+        request = pb.AnalyzeProgramRequest(program=program)
+        costs = session.channel.call(request, pb.AnalyzeProgramResponse)
+    except Error as error:
+        if not (refused := _unsupported_ops(error)):
+            raise
+    # For the tips, trace as if those ops could run. One that comes with a cause would fail again.
+    if not program.nodes and refused and not any(" " in op for op in refused):
+        with suppress(Error):
+            program = export(model, call, ops=ops.union(refused)).program
+    name = functions.name_of(model)
+    recompiles = tips.for_calls(name, functions.entry_point(model), calls)
+
+    def advise(hardware: str) -> list[Tip]:
+        return [*tips.for_program(program, hardware), *recompiles]
+
+    parameters = footprint(model.parameters())
+    compiled = costs is not None and costs.HasField("working_bytes")
+    peak = costs.weight_bytes + costs.working_bytes if costs and compiled else None
+    return Analysis(
+        name=name,
+        parameters=parameters.elements,
+        trainable_parameters=footprint(p for p in model.parameters() if p.requires_grad).elements,
+        parameter_bytes=parameters.size_bytes,
+        buffer_bytes=footprint([*model.parameters(), *model.buffers()]).size_bytes
+        - parameters.size_bytes,
+        flops=round(costs.flops) if costs and costs.HasField("flops") else None,
+        peak_bytes=peak,
+        budget_bytes=costs.budget_bytes if costs else None,
+        fits=peak is not None and peak <= costs.budget_bytes if costs else None,
+        attention=tuple(costs.attention) if costs else (),
+        unsupported_ops=refused,
+        tips=advise(hardware),
+        _advise=advise,
+    )
+
+
+def _unsupported_ops(error: Error) -> dict[str, str]:
+    """Reads the list in an error from `validate.unsupported`, made here or on the executor."""
+    lines = str(error).splitlines() if error.reason == Reason.UNSUPPORTED_OP else []
+    uses = (line.strip().partition(" at ") for line in lines if line.startswith("  "))
+    return {op: sources for op, _, sources in uses}

@@ -1,0 +1,148 @@
+"""`with tpu.profile() as p:`, from the executor's profiler to the ProfileConverter."""
+
+import os
+import re
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from tensoryard.api.executor.v1 import inspection_pb2 as pb
+from tensoryard.api.profiles.v1.profile_converter_pb2 import Summary, Trace
+from tensoryard.client.executor import display
+from tensoryard.client.executor.session import Session
+from tensoryard.client.profiles.client import ProfilesClient, ToolData
+from tensoryard.client.profiles.report import Report
+from tensoryard.errors import Error, FailedPrecondition, Reason
+
+_CONTROL_SECONDS = 30.0
+_MODULES_SHOWN = 10
+# Around the executor's scopes, JAX names its transforms. Between them, it names its own.
+_TRANSFORM = re.compile(r"(?:jvp|transpose|vmap)\(|\)+$")
+_JAX_SCOPE = re.compile(
+    r"|p?jit\(.*|.*<locals>.*|while|body|cond|branch_\d+_fun|checkpoint|remat\w*|closed_call"
+)
+
+
+class Profile:
+    """The calls that an executor ran for you inside a `with` block.
+
+    Attributes:
+        steps: How many were captured.
+    """
+
+    def __init__(self, session: Session, converter: ProfilesClient | str | None) -> None:
+        self.steps = 0
+        self._session, self._converter = session, converter
+        self._capture_id = ""
+        self._file: Path | None = None
+        self._trace: Trace | None = None
+
+    def __enter__(self) -> Self:
+        call = self._session.channel.call
+        reply = call(pb.StartCaptureRequest(), pb.StartCaptureResponse, _CONTROL_SECONDS)
+        self._capture_id, self._file, self._trace, self.steps = reply.capture_id, None, None, 0
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        request = pb.StopCaptureRequest(capture_id=self._capture_id, discard=failure is not None)
+        if failure:
+            with suppress(Error):  # The block's own error matters more.
+                list(self._session.channel.download(request, pb.StopCaptureResponse, 5.0))
+            return
+        self._download(request)
+        if self.steps:
+            self.trace  # noqa: B018 (uploads it)
+        else:
+            warnings.warn("Nothing ran on the executor inside tpu.profile().", stacklevel=2)
+
+    @property
+    def converter(self) -> ProfilesClient:
+        """The client that holds the trace. A private converter lasts as long as this object."""
+        if not isinstance(self._converter, ProfilesClient):
+            self._converter = ProfilesClient(self._converter)
+            weakref.finalize(self, self._converter.close)
+        return self._converter
+
+    @property
+    def trace(self) -> Trace:
+        """The trace as the converter knows it. If the upload failed, this tries again."""
+        if self._trace is None:
+            file = self._captured()
+            self._trace = self.converter.upload(file)
+        return self._trace
+
+    def summary(self, top: int = 10) -> Summary:
+        """Step times, and the `top` longest ops."""
+        return self.converter.summary(self.trace, top)
+
+    def report(self) -> Report:
+        """The converter's full report, which shows in Jupyter and can be saved as a page."""
+        return self.converter.report(self.trace)
+
+    def convert(self, tool: str, *, module: str | None = None) -> ToolData:
+        """The data of one of XProf's tools, such as "framework_op_stats" or "trace_viewer"."""
+        return self.converter.convert(self.trace, tool, module=module)
+
+    def modules(self) -> dict[str, float]:
+        """The seconds spent in each submodule's own ops, over all steps, longest first."""
+        table = self.convert("framework_op_stats").json()[-1]  # the one without idle time
+        columns = [column["id"] for column in table["cols"]]
+        rows = [
+            dict(zip(columns, (c["v"] for c in row["c"]), strict=True)) for row in table["rows"]
+        ]
+        seconds = defaultdict[str, float](float)
+        for row in [row for row in rows if row["host_or_device"] == "Device"] or rows:
+            seconds[_module_of(row["operation"])] += row["total_self_time"] / 1e6
+        return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the trace, as an `.xplane.pb` file. This needs no converter."""
+        shutil.copyfile(self._captured(), Path(path).expanduser())
+
+    def __repr__(self) -> str:
+        stored = f", trace {self._trace.trace_id}" if self._trace else ""
+        return f"<Profile of {self.steps} steps{stored}>"
+
+    def _repr_html_(self) -> str:
+        rows = []
+        if self._trace:
+            times = sorted(self.summary(1).step_times_us)
+            if times:
+                rows.append(("median step", display.duration(times[len(times) // 2] / 1e6)))
+            longest = list(self.modules().items())[:_MODULES_SHOWN]
+            rows += [(name, display.duration(seconds)) for name, seconds in longest]
+        return display.table(repr(self)[1:-1], rows)
+
+    def _download(self, request: pb.StopCaptureRequest) -> None:
+        folder = tempfile.TemporaryDirectory(prefix="tensoryard-")
+        weakref.finalize(self, folder.cleanup)
+        path = Path(folder.name, "executor.xplane.pb")
+        replies = self._session.channel.download(request, pb.StopCaptureResponse)
+        first = next(replies)
+        with path.open("wb") as file:
+            file.write(first.data)
+            file.writelines(reply.data for reply in replies)
+        self._file, self.steps = path, first.step_count
+        if first.limit_reached:
+            message = f"The capture stopped at its limit of {first.limit_reached}."
+            warnings.warn(f"{message} It holds the first {self.steps} steps.", stacklevel=3)
+
+    def _captured(self) -> Path:
+        if self._file is None or not self.steps:
+            raise FailedPrecondition(
+                Reason.BAD_REQUEST,
+                "This profile has no trace. Call a remote model inside its with block, and ask "
+                "after the block has ended without an error.",
+            )
+        return self._file
+
+
+def _module_of(op: str) -> str:
+    """The "encoder.0" in a name such as "jit(step)/transpose(jvp(encoder.0))/dot_general"."""
+    scopes = (_TRANSFORM.sub("", scope) for scope in op.split("/")[:-1])
+    return next((scope for scope in scopes if not _JAX_SCOPE.fullmatch(scope)), "(no module)")

@@ -1,0 +1,81 @@
+"""How a model and its batches are split over devices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tensoryard.api.executor.v1 import program_pb2 as pb
+from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.tracing import patterns
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`data * fsdp * tensor` devices. The results are those of one device, up to rounding.
+
+    Attributes:
+        data: Copies of the model, each with a part of the batch.
+        fsdp: Parts of the batch too, and of every weight and of its optimizer state.
+        tensor: Parts of the weights that `split` names.
+        split: Name patterns of parameters and buffers, each with the dimension to split. The
+            first that matches counts.
+    """
+
+    data: int = 1
+    fsdp: int = 1
+    tensor: int = 1
+    split: Mapping[str, int] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        sizes = self.data, self.fsdp, self.tensor
+        if not all(isinstance(size, int) and 0 < size < 2**20 for size in sizes):
+            raise _bad(f"data, fsdp and tensor are {sizes}. Give each a number of devices.")
+        if (self.tensor > 1) != bool(self.split):
+            raise _bad("tensor and split go together, as in tensor=2, split={'*.up.weight': 0}.")
+
+    @property
+    def message(self) -> pb.Mesh:
+        return pb.Mesh(data=self.data, fsdp=self.fsdp, tensor=self.tensor)
+
+    def dimensions(self, model: "torch.nn.Module") -> dict[str, int]:
+        """The dimension to split, under each name ("model.NAME") of each tensor that has one."""
+        named = patterns.named_tensors(model, prefix="")
+        chosen: dict[int, int] = {}
+        for pattern, dimension in self.split.items():
+            for name in patterns.matching(pattern, named, "parameter or buffer"):
+                if id(named[name]) in chosen:
+                    continue
+                shape = list(named[name].shape)
+                if dimension not in range(-len(shape), len(shape)) or (
+                    shape[dimension] % self.tensor
+                ):
+                    raise _bad(
+                        f"{name} has the shape {shape}, so dimension {dimension} does not split "
+                        f"{self.tensor} ways. Choose another, or a narrower pattern."
+                    )
+                chosen[id(named[name])] = dimension % len(shape)
+        return {f"model.{name}": chosen[id(x)] for name, x in named.items() if id(x) in chosen}
+
+    def apply(
+        self, program: pb.Program, paths: Mapping[str, str], model: "torch.nn.Module"
+    ) -> None:
+        """Puts a program of `model` on this mesh. `paths` are those of `Exported`."""
+        program.mesh.CopyFrom(self.message)
+        dimensions = self.dimensions(model)
+        for weight in program.weights:
+            if (dimension := dimensions.get(paths.get(weight.name, ""))) is not None:
+                weight.tensor_dimension = dimension
+
+
+def check_mesh(mesh: object, model: "torch.nn.Module") -> None:
+    if isinstance(mesh, Mesh):
+        mesh.dimensions(model)
+    elif mesh is not None:
+        raise _bad(f"it is a {type(mesh).__name__}. Give one such as tensoryard.Mesh(data=4).")
+
+
+def _bad(cause: str) -> InvalidArgument:
+    return InvalidArgument(Reason.BAD_REQUEST, f"Cannot use this mesh: {cause}")

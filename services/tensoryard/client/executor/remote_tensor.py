@@ -1,0 +1,91 @@
+"""A tensor that stays on the executor's device."""
+
+import weakref
+from typing import NoReturn
+
+import torch
+
+from tensoryard.api.executor.v1 import executor_pb2 as pb
+from tensoryard.api.executor.v1.program_pb2 import TensorSpec
+from tensoryard.client.executor.session import Session
+from tensoryard.errors import InvalidArgument, Reason, StateLost
+from tensoryard.program import tensors
+from tensoryard.rpc.cancellation import Cancellation
+from tensoryard.sizes import format_size
+
+
+class RemoteTensor:
+    """Goes wherever a remote call takes a tensor. `cpu()` fetches it.
+
+    It is freed by `release()`, by garbage collection, or when its connection closes. Once the
+    executor has lost it, any use raises `StateLost`.
+    """
+
+    def __init__(self, session: Session, spec: TensorSpec, handle: str) -> None:
+        self.shape, self.dtype = torch.Size(spec.shape), tensors.DTYPES[spec.dtype]
+        self._session = session
+        self._spec = TensorSpec(dtype=spec.dtype, shape=spec.shape)
+        self._hold(handle)
+
+    @property
+    def nbytes(self) -> int:
+        return tensors.size_bytes(self._spec)
+
+    def cpu(self, *, timeout: float | None = None) -> torch.Tensor:
+        """A local copy."""
+        return read(self._session, self._spec, self.handle_in(self._session), timeout)
+
+    def release(self) -> None:
+        """Frees the device's memory now."""
+        self._discard()
+        self._session.free_unwanted()
+
+    def handle_in(self, session: Session) -> str:
+        """What a request of `session` calls this tensor."""
+        if session is not self._session:
+            raise InvalidArgument(
+                Reason.BAD_REQUEST,
+                "This RemoteTensor belongs to another connection. Pass its .cpu() instead.",
+            )
+        if not self._discard.alive or session.closed:
+            raise StateLost(
+                Reason.STATE_LOST,
+                "This RemoteTensor was released, or its connection closed. Compute it again.",
+            )
+        return self.handle
+
+    def replace_with(self, other: "RemoteTensor") -> None:
+        """Takes over the value of `other`, which is how a model changes this one in place."""
+        other._discard.detach()
+        self._discard()
+        self._hold(other.handle)
+
+    def __repr__(self) -> str:
+        held = self._discard.alive and not self._session.closed
+        state = f"{format_size(self.nbytes)} on the executor" if held else "released"
+        return f"<RemoteTensor {tensors.describe(self._spec)}, {state}>"
+
+    def __bool__(self) -> NoReturn:
+        raise InvalidArgument(Reason.BAD_REQUEST, "A RemoteTensor has no value here. Use .cpu().")
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidArgument(
+            Reason.BAD_REQUEST, "A RemoteTensor cannot be copied or pickled. Use its .cpu()."
+        )
+
+    def _hold(self, handle: str) -> None:
+        self.handle = handle
+        self._discard = weakref.finalize(self, self._session.unwanted.append, handle)
+        self._session.has_held_tensors = True
+
+
+def read(
+    session: Session,
+    spec: TensorSpec,
+    handle: str,
+    timeout: float | None,
+    cancellation: Cancellation | None = None,
+) -> torch.Tensor:
+    request = pb.ReadTensorRequest(handle=handle, session_id=session.id)
+    replies = session.channel.download(request, pb.ReadTensorResponse, timeout, cancellation)
+    return tensors.from_chunks(spec, (reply.data for reply in replies))

@@ -1,0 +1,1 @@
+"""`tpu.trainer()`, its steps and its snapshots."""

@@ -1,0 +1,1 @@
+"""The client of the profile converter, with its diffs and its report."""

@@ -1,0 +1,286 @@
+"""Traces a module, for one signature, into a `Program` and the recipe for calling it.
+
+A program changes nothing. A buffer or an argument that the model updates in place becomes an
+input and an output, and the client writes the new value back.
+"""
+
+import warnings
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tensoryard.api.executor.v1 import program_pb2 as pb
+from tensoryard.client.executor.mesh import Mesh
+from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.program import specialize, tensors, validate
+from tensoryard.tracing import dynamic, encode, functions, gradients, signature
+from tensoryard.tracing.expressions import Expressions, Inexpressible
+from tensoryard.tracing.functions import as_module
+from tensoryard.tracing.guards.ties import Ties
+from tensoryard.tracing.patterns import named_tensors
+from tensoryard.tracing.signature import Signature, Template
+from tensoryard.tracing.tasks import PLAIN, Task
+
+_PRECISIONS = {
+    "highest": pb.MATMUL_PRECISION_HIGHEST,
+    "high": pb.MATMUL_PRECISION_HIGH,
+    "medium": pb.MATMUL_PRECISION_MEDIUM,
+}
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A program, and what the client must know to call it.
+
+    Attributes:
+        weights: The tensors behind `program.weights`, by digest.
+        paths: For each weight and input that the model holds, its name there, as "model.NAME".
+        frozen: The storages that those were read from.
+        state: The model's tensors that the program updates. They follow the call's own tensors
+            in `program.inputs`.
+        updates: For each of the first outputs, the position of the input that it replaces.
+        result: What the model returns and the new attributes of the caches that it was given, to
+            be filled with the remaining outputs.
+        devices: Where eager PyTorch would leave each of those.
+        call: What was traced.
+        declared: The dimensions that the user called dynamic, with their ranges.
+        free: Those of them that were traced as such.
+        random: Whether the results depend on a seed.
+        strided: Whether the program reads memory by strides.
+        ties: The weights that no argument may stand for.
+    """
+
+    program: pb.Program
+    weights: dict[str, torch.Tensor]
+    paths: dict[str, str]
+    frozen: frozenset[int]
+    state: list[torch.Tensor]
+    updates: list[int]
+    result: Template
+    devices: list[torch.device]
+    call: Signature
+    declared: dynamic.Declared
+    free: set[tuple[int, int]]
+    random: bool
+    strided: bool
+    ties: Ties
+
+    def accepts(self, call: Signature) -> bool:
+        """Whether the program is right for `call` too."""
+        if call == self.call:
+            return True
+        if not self.free or replace(call, layouts=self.call.layouts) != self.call:
+            return False
+        dense = _contiguous(call, self.free) if self._same_ranks(call) else None
+        if dense is None or dynamic.violation(self.declared, call):
+            return False
+        # Strides decide whether reshape() copies, and so whether a later write reaches the input.
+        if dense != call and (self.strided or any(i < len(call.layouts) for i in self.updates)):
+            return False
+        varying = {position for position, _ in self.free}
+        for position, (new, old) in enumerate(zip(call.layouts, self.call.layouts, strict=True)):
+            if new[2:] != old[2:] or (position not in varying and new != old):
+                return False
+        specs = [
+            pb.TensorSpec(dtype=tensors.WIRE_TYPES[dtype], shape=shape)
+            for shape, _, dtype, _ in call.layouts
+        ]
+        try:
+            specialize.evaluate(self.program, [*specs, *map(tensors.spec_of, self.state)])
+        except InvalidArgument:
+            return False
+        return True
+
+    def _same_ranks(self, call: Signature) -> bool:
+        return [len(x[0]) for x in call.layouts] == [len(x[0]) for x in self.call.layouts]
+
+    def inputs(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors for `program.inputs`, given those of a call."""
+        inputs = [*arguments, *self.state]
+        self.ties.refuse(arguments)
+        if self.strided and any(tensor.storage_offset() for tensor in arguments):
+            raise validate.unsupported([("as_strided (on a view; give it a .clone())", "an input")])
+        storages = [tensors.storage(tensor) for tensor in inputs] if self.updates else []
+        for position in self.updates:
+            storage = storages[position]
+            if storage and (storage in self.frozen or storages.count(storage) > 1):
+                raise InvalidArgument(
+                    Reason.EXPORT_FAILED,
+                    f"The model changes {self.program.inputs[position].name} in place, and it "
+                    "shares memory with another argument or weight. Give it a .clone().",
+                )
+        return inputs
+
+    def finish(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[Any], given: object = ()
+    ) -> Any:
+        """Applies the program's updates, and returns what the model would.
+
+        `given` is the call's `(args, kwargs)`. The key-value caches in it are updated too. An
+        output that is no update may be any object that stands for a tensor.
+        """
+        for position, value in zip(self.updates, outputs, strict=False):
+            with torch.inference_mode(inputs[position].is_inference()), torch.no_grad():
+                inputs[position].copy_(value)
+        results = zip(outputs[len(self.updates) :], self.devices, strict=True)
+        values = [x.to(device) if isinstance(x, torch.Tensor) else x for x, device in results]
+        caches = signature.caches(given)
+        result, states = self.result.fill(values, caches)
+        for cache, state in zip(caches, states, strict=True):
+            vars(cache).clear()
+            vars(cache).update(state)
+        return result
+
+
+@dataclass(frozen=True)
+class _How:
+    ops: Container[str]
+    autocast: torch.dtype | None
+    task: Task
+    resident: Container[str]
+
+
+def export(
+    model: torch.nn.Module | Callable[..., Any],
+    call: Signature,
+    ops: Container[str],
+    *,
+    dynamic_shapes: object = None,
+    autocast: torch.dtype | None = None,
+    matmul_precision: str = "highest",
+    mesh: Mesh | None = None,
+    task: Task = PLAIN,
+    resident: Container[str] = (),
+) -> Exported:
+    """Exports `model` for an executor that runs `ops`. See docs/executor-models.md.
+
+    The weights whose paths are `resident` are on the executor already, and get no digest.
+    """
+    check_options(autocast, matmul_precision)
+    module, declared = as_module(model), {}
+    how = _How(ops, autocast, task, resident)
+    if dynamic_shapes is not None and task.backward is None:
+        declared = dynamic.declared(functions.entry_point(module), call, dynamic_shapes)
+        if cause := dynamic.violation(declared, call):
+            raise InvalidArgument(Reason.BAD_REQUEST, cause)
+    exported = None
+    # torch fixes a size of 0 or 1, as it may broadcast.
+    if free := {(i, dim) for i, dim in declared if call.layouts[i][0][dim] > 1}:
+        try:
+            exported = _export(module, _contiguous(call, free), how, free, declared)
+        except Inexpressible as formula:
+            message = f"Cannot send the size {formula}, so each shape is exported on its own."
+            warnings.warn(message, stacklevel=2)
+    if exported is None or not exported.accepts(call):
+        exported = _export(module, call, how, set(), {})
+    exported.program.matmul_precision = _PRECISIONS[matmul_precision]
+    if mesh:
+        mesh.apply(exported.program, exported.paths, module)
+    return exported
+
+
+def check_options(autocast: torch.dtype | None, matmul_precision: str) -> None:
+    if autocast not in (None, torch.bfloat16, torch.float16):
+        raise InvalidArgument(
+            Reason.BAD_REQUEST, f"autocast is {autocast!r}. Use torch.bfloat16 or torch.float16."
+        )
+    if matmul_precision not in _PRECISIONS:
+        raise InvalidArgument(
+            Reason.BAD_REQUEST,
+            f"matmul_precision is {matmul_precision!r}. Use one of {', '.join(_PRECISIONS)}.",
+        )
+
+
+def _contiguous(call: Signature, free: set[tuple[int, int]]) -> Signature:
+    """The call, with the tensors that have a dynamic size in row-major order."""
+    layouts = list(call.layouts)
+    for position in {position for position, _ in free}:
+        shape, _, dtype, device = layouts[position]
+        layouts[position] = (shape, torch.empty(shape, device="meta").stride(), dtype, device)
+    return replace(call, layouts=tuple(layouts))
+
+
+def _export(
+    model: torch.nn.Module,
+    call: Signature,
+    how: _How,
+    free: set[tuple[int, int]],
+    declared: dynamic.Declared,
+) -> Exported:
+    traced, result = trace.trace(model, call, free, how.ops, how.autocast, how.task)
+    nodes = {node.name: node for node in traced.graph.nodes}
+    arguments, held, names = [], {}, {}
+    for spec in traced.graph_signature.input_specs:
+        if spec.kind == InputKind.USER_INPUT:
+            arguments.append(spec.arg.name)
+        else:
+            held[spec.arg.name] = _held_tensor(traced, spec.target or "")
+            names[spec.target] = spec.arg.name
+
+    program = pb.Program(format_version=validate.FORMAT_VERSION)
+    sizes = Expressions(program, [(name, nodes[name].meta["val"]) for name in arguments])
+    encoder = encode.Encoder(how.ops, sizes)
+    program.nodes.extend(encoder.encode(traced.graph_module))
+    gradients.aim(program)
+    paths = {name: target or "" for target, name in names.items()}
+
+    updated, devices = [], []
+    for output in traced.graph_signature.output_specs:
+        node = nodes[output.arg.name]
+        program.outputs.append(encode.reference(node))
+        if output.kind == OutputKind.USER_OUTPUT:
+            devices.append(node.meta["val"].device)
+        else:
+            updated.append(names.get(output.target, output.target or ""))
+            _check_update(nodes[updated[-1]], node, sizes)
+
+    state = [name for name in held if name in updated]
+    inputs = arguments + state
+    for name in inputs:
+        program.inputs.add(name=name, spec=sizes.spec(nodes[name].meta["val"]))
+    sizes.add_guards()
+    ties, own = Ties.of(model, how.task, how.resident), named_tensors(model)
+    ties.refuse(x for name, x in held.items() if paths[name] not in own and nodes[name].users)
+    weights, frozen = {}, set()
+    for name, tensor in held.items():
+        if name not in state and nodes[name].users:
+            weight = program.weights.add(name=name, spec=tensors.spec_of(tensor))
+            if paths[name] not in how.resident:
+                weight.digest = tensors.digest(tensor)
+                weights[weight.digest] = tensor
+            frozen.add(tensors.storage(tensor))
+    return Exported(
+        program=program,
+        weights=weights,
+        paths=paths,
+        frozen=frozenset(frozen),
+        state=[held[name] for name in state],
+        updates=[inputs.index(name) for name in updated],
+        result=result,
+        devices=devices,
+        call=call,
+        declared=declared,
+        free=free,
+        random=encoder.random,
+        strided=encoder.strided,
+        ties=ties,
+    )
+
+
+def _held_tensor(traced: ExportedProgram, target: str) -> torch.Tensor:
+    value = traced.state_dict.get(target, traced.constants.get(target))
+    if not isinstance(value, torch.Tensor):
+        raise validate.unsupported([("an object that is not a tensor", target)])
+    return value
+
+
+def _check_update(old: torch.fx.Node, new: torch.fx.Node, sizes: Expressions) -> None:
+    if sizes.spec(old.meta["val"]) != sizes.spec(new.meta["val"]):
+        raise InvalidArgument(
+            Reason.EXPORT_FAILED,
+            f"forward() changes the shape or type of {old.name}. Allocate it in its final form.",
+        )

@@ -1,0 +1,1 @@
+"""What notices that a trace would be wrong, or has gone stale."""

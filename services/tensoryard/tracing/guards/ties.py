@@ -1,0 +1,45 @@
+"""Finds a tensor that is tied to a model's weights, where a program would take it for a value."""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from tensoryard.program import tensors
+from tensoryard.tracing import gradients
+from tensoryard.tracing.patterns import named_tensors
+from tensoryard.tracing.tasks import Task
+
+
+@dataclass(frozen=True)
+class Ties:
+    """Names of the model's tensors, by storage.
+
+    Attributes:
+        trained: Those whose gradients are wanted.
+        resident: Those that change on the executor, and not here.
+    """
+
+    trained: dict[int, str]
+    resident: dict[int, str]
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, task: Task, resident: Container[str]) -> Self:
+        named = [(name, x) for name, x in named_tensors(model).items() if x.numel()]
+        trained = {f"model.{name}" for name in task.backward.parameters} if task.backward else ()
+        return cls(
+            {tensors.storage(x): name for name, x in named if name in trained},
+            {tensors.storage(x): name for name, x in named if name in resident},
+        )
+
+    def refuse(self, outsiders: Iterable[torch.Tensor]) -> None:
+        """`outsiders` are a program's arguments or constants."""
+        for tensor in outsiders if self.trained or self.resident else ():
+            stale = self.resident.get(tensors.storage(tensor))
+            found = (self.trained.get(tensors.storage(x)) for x in gradients.sources(tensor))
+            if name := stale or next(filter(None, found), None):
+                raise gradients.unsupported(
+                    f"uses a tensor that was made from {name} before the call, and would not "
+                    "follow it. Make it inside forward() or the loss, or give a .detach().clone()"
+                )

@@ -1,0 +1,1 @@
+"""Tracing that is particular to Hugging Face's transformers."""

@@ -1,0 +1,101 @@
+"""A Hugging Face causal model as a function of tokens and an explicit key-value cache.
+
+generation.proto gives that function's interface. Only a client imports this module.
+"""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.tracing.hf import internals as hf
+from tensoryard.tracing.signature import Signature
+from tensoryard.tracing.tasks import Task
+
+INSTEAD = "Write the loop yourself, around tpu.load(model)."
+
+# A sliding window needs only its mask, which the model makes, if the cache keeps every token.
+_CACHE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+
+
+def unsupported(cause: str, remedy: str) -> InvalidArgument:
+    return InvalidArgument(Reason.UNSUPPORTED_MODEL, f"generate() cannot honour {cause}. {remedy}")
+
+
+def check_model(model: Any) -> None:
+    name = type(model).__name__
+    if not (isinstance(model, hf.library.PreTrainedModel) and model.can_generate()):
+        raise unsupported(
+            f"a {name}", "Give it a causal language model, as from AutoModelForCausalLM."
+        )
+    if model.config.is_encoder_decoder:
+        raise unsupported(f"{name}, an encoder-decoder model", INSTEAD)
+    if type(model).generate is not hf.library.GenerationMixin.generate or "generate" in vars(model):
+        raise unsupported(f"{name}, which has a generate() of its own", INSTEAD)
+    layers = hf.library.DynamicCache(config=model.config).layers
+    if others := sorted({type(layer).__name__ for layer in layers}.difference(_CACHE_LAYERS)):
+        raise unsupported(f"{name}, whose cache has layers of type {', '.join(others)}", INSTEAD)
+    if not (hf.allows_static_cache(model) and hf.cache_argument(model)):
+        raise unsupported(f"{name}, for which transformers has no static cache", INSTEAD)
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    """The keys or the values of one layer."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
+
+    def blank(self, batch: int, slots: int, device: torch.device) -> torch.Tensor:
+        return torch.empty(batch, self.heads, slots, self.width, dtype=self.dtype, device=device)
+
+
+def cache_tensors(model: Any, autocast: torch.dtype | None) -> list[CacheTensor]:
+    """Finds them by running the model on one token, as no field of its config is reliable."""
+    cache = hf.library.DynamicCache(config=model.config)
+    token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+    casting = torch.autocast(model.device.type, autocast, enabled=autocast is not None)
+    with torch.no_grad(), torch.random.fork_rng([]), casting:
+        model(input_ids=token, use_cache=True, **{hf.cache_argument(model): cache})
+    found = [x for layer in cache.layers for x in (layer.keys, layer.values)]
+    if not found or any(x is None or x.ndim != 4 or x.shape[2] != 1 for x in found):
+        raise unsupported(
+            f"{type(model).__name__}, which does not cache one key and value for each token",
+            INSTEAD,
+        )
+    return [CacheTensor(x.shape[1], x.shape[3], x.dtype) for x in found]
+
+
+class Step(Task):
+    """Has the model read some tokens, and gives the logits after one of them and the new cache."""
+
+    def __call__(self, model: torch.nn.Module, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        tokens, positions, mask, offset, last, *cache = args
+        slots = offset + torch.arange(tokens.shape[1], device=tokens.device)
+        layers = [
+            hf.ExplicitLayer(keys, values, offset, slots)
+            for keys, values in zip(cache[::2], cache[1::2], strict=True)
+        ]
+        takes = inspect.signature(model.forward).parameters
+        optional = {"position_ids": positions, "cache_position": slots, "logits_to_keep": last}
+        arguments = {name: value for name, value in optional.items() if name in takes}
+        arguments[hf.cache_argument(model)] = hf.library.Cache(layers=layers)
+        logits = model(
+            input_ids=tokens, attention_mask=mask, use_cache=True, return_dict=True, **arguments
+        ).logits
+        if "logits_to_keep" not in arguments:
+            logits = logits.index_select(1, last)
+        return [logits[:, 0], *(x for layer in layers for x in (layer.keys, layer.values))]
+
+
+def signature(
+    cache: Sequence[CacheTensor], batch: int, chunk: int, slots: int, device: torch.device
+) -> Signature:
+    """That of a call to `Step`, with `chunk` tokens for each row and a cache of `slots`."""
+    shapes = [(batch, chunk), (batch, chunk), (batch, slots), (), (1,)]
+    numbers = [torch.empty(shape, dtype=torch.int64, device=device) for shape in shapes]
+    return Signature.of((*numbers, *(x.blank(batch, slots, device) for x in cache)), {})[0]

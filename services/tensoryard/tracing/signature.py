@@ -1,0 +1,154 @@
+"""A call's values, split into the tensors that travel and the Python that stays."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.program import tensors
+from tensoryard.tracing import internals
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
+_PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.memory_format, torch.Size)
+_CONCRETE: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def is_plain(value: object) -> bool:
+    """Whether `value` is immutable, and so can be fixed in a program."""
+    return isinstance(value, _PLAIN + _PLAIN_IN_TORCH)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of a tensor in a `Template`."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class _Cache:
+    """One of transformers' caches: an object that holds nothing but its attributes."""
+
+    kind: type
+    attributes: "Template"
+
+
+@dataclass(frozen=True)
+class _Given:
+    """The place of a cache that the caller passed in."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Template:
+    """A nested value with its tensors taken out."""
+
+    structure: internals.Structure
+    leaves: tuple[Any, ...] = field(compare=False, repr=False)
+    # Compared as text, because 1 == 1.0 == True and 0.0 == -0.0 give different programs.
+    text: str
+
+    def fill(self, values: Sequence[Any], given: Sequence[object] = ()) -> Any:
+        leaves: list[Any] = []
+        for leaf in self.leaves:
+            if isinstance(leaf, _Cache):
+                leaves.append(object.__new__(leaf.kind))
+                vars(leaves[-1]).update(leaf.attributes.fill(values, given))
+            elif isinstance(leaf, _Given):
+                leaves.append(given[leaf.index])
+            else:
+                leaves.append(values[leaf.index] if isinstance(leaf, Slot) else leaf)
+        return internals.unflatten(leaves, self.structure)
+
+
+def caches(value: object) -> list[object]:
+    """The key-value caches in a nested value. A model changes them in place."""
+    return [leaf for leaf in internals.flatten(value)[0] if internals.is_cache(leaf)]
+
+
+def split(
+    value: object, role: str, given: Sequence[object] = ()
+) -> tuple[Template, list[torch.Tensor]]:
+    """Takes the tensors out of `value`. One that appears twice is taken once.
+
+    The caches in `given` are not looked into, and `fill` puts the caller's own in their place.
+    """
+    splitter = _Splitter(role, {id(cache): _Given(i) for i, cache in enumerate(given)}, [])
+    return splitter.template(value), splitter.found
+
+
+@dataclass
+class _Splitter:
+    role: str
+    places: dict[int, Slot | _Given]  # by id
+    found: list[torch.Tensor]
+
+    def template(self, nested: object, in_cache: bool = False) -> Template:
+        leaves, structure = internals.flatten(nested)
+        leaves = [self._replace(leaf, in_cache) for leaf in leaves]
+        return Template(structure, tuple(leaves), repr(leaves))
+
+    def _replace(self, leaf: object, in_cache: bool) -> object:
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in self.places:
+            self.places[id(leaf)] = Slot(len(self.found))
+            self.found.append(leaf)
+        if id(leaf) in self.places:
+            return self.places[id(leaf)]
+        if internals.is_cache(leaf):
+            return _Cache(type(leaf), self.template(vars(leaf), in_cache=True))
+        if any(map(internals.is_from_data, leaf if isinstance(leaf, torch.Size) else [leaf])):
+            raise InvalidArgument(
+                Reason.EXPORT_FAILED,
+                "The model returns a number from .item() or a size that depends on the data. "
+                "Return a tensor instead.",
+            )
+        # Making a dynamic size a plain number adds a guard, so other sizes are traced again.
+        if isinstance(leaf, torch.Size):
+            return torch.Size(map(int, leaf))
+        if type(leaf) in _CONCRETE:
+            return _CONCRETE[type(leaf)](leaf)
+        if is_plain(leaf) or (in_cache and isinstance(leaf, type)):
+            return leaf
+        raise InvalidArgument(
+            Reason.EXPORT_FAILED,
+            f"The model's {self.role} hold a {type(leaf).__name__}, which cannot travel. "
+            "Use tensors, numbers, strings and None, in tuples, lists and dicts.",
+        )
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that tracing can see of a call. Calls with equal signatures share a program."""
+
+    template: Template
+    layouts: tuple[tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device], ...]
+    default_dtype: torch.dtype
+
+    @classmethod
+    def of(
+        cls, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple["Signature", list[torch.Tensor]]:
+        """The signature of a call, and its tensors."""
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise InvalidArgument(
+                Reason.EXPORT_FAILED,
+                "torch.autocast around a remote call would not reach the executor. "
+                "Give load() autocast=torch.bfloat16, or put it inside forward().",
+            )
+        template, found = split((args, kwargs), "arguments")
+        for tensor in found:
+            tensors.spec_of(tensor)
+            tensors.check_readable(tensor)
+        layouts = tuple((t.shape, t.stride(), t.dtype, t.device) for t in found)
+        return cls(template, layouts, torch.get_default_dtype()), found
+
+    def examples(self) -> tuple[torch.Tensor, ...]:
+        """Tensors to trace with. Their values are never read."""
+        return tuple(
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype, device in self.layouts
+        )

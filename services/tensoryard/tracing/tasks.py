@@ -1,0 +1,135 @@
+"""What a program does with its model beyond calling it: a loss, gradients and records."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.tracing import gradients
+from tensoryard.tracing.functions import as_module
+from tensoryard.tracing.guards import fingerprint
+from tensoryard.tracing.recording import Record, Recorded, Recorder, Records
+
+Loss = Callable[[Any, Any], torch.Tensor]
+
+
+class Gradients(dict[str, torch.Tensor]):
+    """The gradients of `loss`, by parameter name. A parameter that it does not use has none."""
+
+    loss: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Backward:
+    """Gradients of `loss_fn(output, target)`, or with no `loss_fn`, of the model's own loss.
+
+    Attributes:
+        parameters: The names of those to find gradients for.
+        rematerialized: The submodules to run again during the backward pass.
+        stamp: Changes when `loss_fn`, or what it refers to, does.
+    """
+
+    loss_fn: Loss | None
+    parameters: tuple[str, ...]
+    rematerialized: tuple[str, ...] = ()
+    stamp: tuple[object, ...] = field(init=False, default=())
+
+    def __post_init__(self) -> None:
+        check_loss(self.loss_fn)
+        if self.loss_fn is not None:
+            stamp = tuple(fingerprint.take(as_module(self.loss_fn)).values())
+            object.__setattr__(self, "stamp", stamp)
+
+    def arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A call's arguments, with the target last among the positional ones."""
+        if self.loss_fn is not None and "target" in kwargs:
+            kwargs = dict(kwargs)
+            return (*args, kwargs.pop("target")), kwargs
+        if self.loss_fn is not None and not (args and len(args) + len(kwargs) > 1):
+            raise InvalidArgument(
+                Reason.BAD_REQUEST,
+                "loss_fn needs a target. Give it after the model's arguments, or as target=.",
+            )
+        return args, kwargs
+
+    def loss(self, model: torch.nn.Module, args: Any, kwargs: Any) -> torch.Tensor:
+        if self.loss_fn is not None:
+            loss: Any = self.loss_fn(model(*args[:-1], **kwargs), args[-1])
+        elif isinstance(loss := model(*args, **kwargs), Mapping):
+            loss = loss.get("loss")
+        elif isinstance(loss, tuple | list) and loss:
+            loss = loss[0]
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
+            return loss
+        found = f"a tensor of {list(loss.shape)}" if isinstance(loss, torch.Tensor) else loss
+        remedy = "Reduce it" if self.loss_fn else "Give the model its labels, or give a loss_fn"
+        raise InvalidArgument(
+            Reason.BAD_REQUEST, f"The loss is {found!s:.80}, not one real number. {remedy}."
+        )
+
+
+@dataclass(frozen=True)
+class Task:
+    """Calling it is what gets traced. `finish` turns the result of that into the user's."""
+
+    record: Record | None = None
+    backward: Backward | None = None
+
+    def __call__(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        if self.backward is None and self.record is None:
+            return model(*args, **kwargs)
+        recorder, found = Recorder(self.record), dict[str, torch.Tensor]()
+        if self.backward is not None:
+            result, found = self._differentiate(self.backward, recorder, model, args, kwargs)
+        elif self.record and self.record.wants("gradients"):
+            raise InvalidArgument(
+                Reason.BAD_REQUEST, "This call has no gradients to record. Use grad() or step()."
+            )
+        else:
+            with recorder.watching(model):
+                result = model(*args, **kwargs)
+        return {"result": result, "gradients": found, "records": recorder.results()}
+
+    def finish(self, traced: Any, with_gradients: bool = True) -> Any:
+        if self.backward is None and self.record is None:
+            return traced
+        result = traced["result"]
+        if self.backward and with_gradients:
+            result = Gradients(traced["gradients"])
+            result.loss = traced["result"]
+        return Recorded(result, Records(**traced["records"])) if self.record else result
+
+    @staticmethod
+    def _differentiate(
+        backward: Backward, recorder: Recorder, model: torch.nn.Module, args: Any, kwargs: Any
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        with gradients.tracking(), recorder.watching(model):
+            loss = backward.loss(model, args, kwargs)
+        parameters = {name: model.get_parameter(name) for name in backward.parameters}
+        if not (names := gradients.reached(loss, parameters)):
+            raise gradients.unsupported(
+                "depends on no parameter that is being trained. Unfreeze one, and check that the "
+                "optimizer has it"
+            )
+        taps = recorder.found["gradients"]
+        wanted = [*(parameters[name] for name in names), *(x for xs in taps.values() for x in xs)]
+        found = iter(gradients.grad(loss, wanted, backward.rematerialized))
+        by_name = {name: next(found) for name in names}
+        taps.update({name: [next(found) for _ in copies] for name, copies in taps.items()})
+        return loss, by_name
+
+
+PLAIN = Task()
+
+
+def check_loss(loss_fn: object) -> None:
+    if loss_fn is not None and not callable(loss_fn):
+        raise InvalidArgument(
+            Reason.BAD_REQUEST,
+            f"loss_fn is a {type(loss_fn).__name__}. Give a function of the model's output and "
+            "the target, or None if the model returns its own loss.",
+        )
