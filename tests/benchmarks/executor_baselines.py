@@ -50,7 +50,7 @@ def stock():
     import jax
     import torch
 
-    from tensoryard.executor import internals
+    from tensoryard.executor.compiler import internals
 
     with internals.placeholders():  # or torchax would not import on this torch
         from torchax.export import exported_program_to_jax

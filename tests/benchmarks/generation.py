@@ -64,7 +64,7 @@ def in_process(name, batch):
     import jax
     import jax.numpy as jnp
 
-    from tensoryard.executor import internals
+    from tensoryard.executor.compiler import internals
 
     with internals.placeholders():  # or torchax would not import on this torch
         from torchax.export import exported_program_to_jax

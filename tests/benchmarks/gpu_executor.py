@@ -106,7 +106,7 @@ def stock(work, model, ids):
         import jax
         import optax
 
-        from tensoryard.executor import internals
+        from tensoryard.executor.compiler import internals
 
         with internals.placeholders():  # or torchax would not import on the newest torch
             from torchax import default_env

@@ -51,7 +51,7 @@ def in_process():
     import jax
     import optax
 
-    from tensoryard.executor import internals
+    from tensoryard.executor.compiler import internals
 
     with internals.placeholders():
         from torchax.export import exported_program_to_jax

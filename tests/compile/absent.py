@@ -5,7 +5,7 @@ import math
 import jax
 from jax.experimental import topologies
 
-from tensoryard.executor import layout
+from tensoryard.executor.devices import layout
 
 jax.config.update("jax_enable_x64", True)  # as the executor does when it finds its devices
 jax.config.update("jax_num_cpu_devices", 8)

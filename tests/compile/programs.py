@@ -8,7 +8,8 @@ import transformers as hf
 
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
 from tensoryard.client.executor.training import steps as client_steps
-from tensoryard.executor import executable, generation_loop, interpreter
+from tensoryard.executor.compiler import executable, interpreter
+from tensoryard.executor.generation import loop as generation_loop
 from tensoryard.executor.training import optimizers, steps
 from tensoryard.tracing import export, tasks
 from tensoryard.tracing.hf import causal_lm

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import torch
 
 from tensoryard.api.executor.v1 import program_pb2 as pb
-from tensoryard.executor import arrays, executable, interpreter
-from tensoryard.executor.lowerings.step import Compilation, Unsupported
+from tensoryard.executor.compiler import executable, interpreter
+from tensoryard.executor.compiler.lowerings.step import Compilation, Unsupported
+from tensoryard.executor.devices import arrays
 from tensoryard.tracing import export
 from tensoryard.tracing.signature import Signature
 from tests.compile.absent import Lowering
-from tests.executor import op_cases, op_cases_rare, op_comparison
+from tests.executor.compiler import op_cases, op_cases_rare, op_comparison
 
 
 def exported(function, *args):

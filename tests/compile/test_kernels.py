@@ -16,15 +16,23 @@ from prometheus_client import REGISTRY
 from torch.testing import assert_close
 
 from tensoryard import Mesh
-from tensoryard.executor import arrays, executable, interpreter
-from tensoryard.executor.layout import Layout
-from tensoryard.executor.lowerings.attention import kernels
+from tensoryard.executor.compiler import executable, interpreter
+from tensoryard.executor.compiler.lowerings.layers.attention import kernels
+from tensoryard.executor.devices import arrays
+from tensoryard.executor.devices.layout import Layout
 from tensoryard.program import tensors
 from tensoryard.tracing import export, tasks
 from tensoryard.tracing.signature import Signature
 from tests.compile import absent  # noqa: F401 (it gives the CPU eight devices)
 from tests.executor import language_models
-from tests.executor.attention_cases import SCALE, Case, Together, assert_as_eager, padded, window
+from tests.executor.compiler.attention_cases import (
+    SCALE,
+    Case,
+    Together,
+    assert_as_eager,
+    padded,
+    window,
+)
 
 INTERPRETED = {
     "pallas": functools.partial(kernels.splash, interpret=True),

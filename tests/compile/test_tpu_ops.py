@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tensoryard import errors
-from tensoryard.executor import interpreter
+from tensoryard.executor.compiler import interpreter
 from tests.compile import single_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of ops in beta, or deprecated

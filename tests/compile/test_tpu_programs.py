@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from tensoryard import Mesh
-from tensoryard.executor.lowerings.attention import kernels
+from tensoryard.executor.compiler.lowerings.layers.attention import kernels
 from tests.compile import programs
 from tests.compile.absent import Lowering
 from tests.compile.programs import BY_HEADS, SMALL_LLAMA, llama, tokens

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.testing._internal import common_methods_invocations
 
-from tensoryard.executor.internals import placeholders
+from tensoryard.executor.compiler.internals import placeholders
 from tests.conformance.verdicts import REFUSED
 
 import torchax  # isort: skip

@@ -1,6 +1,7 @@
 """The executor's tests of ops, gradients and architectures, with its programs on the GPU."""
 
-from tests.executor import test_architectures, test_op_gradients, test_ops
+from tests.executor.calls import test_architectures
+from tests.executor.compiler import test_op_gradients, test_ops
 
 pytestmark = test_ops.pytestmark
 

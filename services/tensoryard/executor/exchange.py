@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from tensoryard.api.executor.v1.program_pb2 import Tensor, TensorSpec
-from tensoryard.executor import arrays
-from tensoryard.executor.sessions import Session, Sessions
+from tensoryard.executor.devices import arrays
+from tensoryard.executor.state.sessions import Session, Sessions
 from tensoryard.program import tensors, validate
 from tensoryard.rpc.call import Call
 

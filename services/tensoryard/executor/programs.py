@@ -10,14 +10,16 @@ from blake3 import blake3
 
 from tensoryard.api.executor.v1.program_pb2 import Program, TensorSpec, Timings
 from tensoryard.errors import InvalidArgument, NotFound, Reason
-from tensoryard.executor import capture, executable, interpreter, metrics
-from tensoryard.executor.executable import Executable
-from tensoryard.executor.executables import Executables, graph_digest
-from tensoryard.executor.hardware import Hardware
-from tensoryard.executor.layout import Layout
+from tensoryard.executor import metrics
+from tensoryard.executor.compiler import executable, interpreter
+from tensoryard.executor.compiler.cache import Executables, graph_digest
+from tensoryard.executor.compiler.executable import Executable
+from tensoryard.executor.devices.hardware import Hardware
+from tensoryard.executor.devices.layout import Layout
+from tensoryard.executor.profiling import capture
 from tensoryard.executor.recent import Recent
-from tensoryard.executor.residency import MAX_RESIDENT, Residency, Tenant
-from tensoryard.executor.weights import Weights
+from tensoryard.executor.state.residency import MAX_RESIDENT, Residency, Tenant
+from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.workers import Workers
 from tensoryard.program import specialize, tensors, validate
 from tensoryard.rpc.call import Call

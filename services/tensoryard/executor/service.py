@@ -11,21 +11,21 @@ from typing import Any
 from tensoryard.api.executor.v1 import executor_pb2
 from tensoryard.api.executor.v1.program_pb2 import Mesh
 from tensoryard.executor import metrics
-from tensoryard.executor.executables import Executables
-from tensoryard.executor.generation import GenerationServicer
-from tensoryard.executor.hardware import Hardware, find_devices, open_gpu_memory
-from tensoryard.executor.hosts import joining
-from tensoryard.executor.hosts.leader import Followers
-from tensoryard.executor.inspection import InspectionServicer
+from tensoryard.executor.compiler.cache import Executables
+from tensoryard.executor.devices.hardware import Hardware, find_devices, open_gpu_memory
+from tensoryard.executor.devices.hosts import joining
+from tensoryard.executor.devices.hosts.leader import Followers
+from tensoryard.executor.generation.servicer import GenerationServicer
+from tensoryard.executor.profiling.servicer import InspectionServicer
 from tensoryard.executor.programs import Programs
-from tensoryard.executor.residency import Residency
 from tensoryard.executor.servicer import ExecutorServicer
-from tensoryard.executor.sessions import Sessions
+from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.sessions import Sessions
+from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.training.servicer import TrainingServicer
 from tensoryard.executor.training.snapshots import Snapshots
 from tensoryard.executor.training.trainers import Trainers
 from tensoryard.executor.tuning import tune_process
-from tensoryard.executor.weights import Weights
 from tensoryard.rpc.server import Service
 from tensoryard.store.cache import DiskCache
 from tensoryard.store.directory import DataDirectory, open_directory

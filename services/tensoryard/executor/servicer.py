@@ -8,13 +8,15 @@ import tensoryard
 from tensoryard.api.executor.v1 import executor_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import Timings
 from tensoryard.errors import InvalidArgument, Reason
-from tensoryard.executor import arrays, exchange, interpreter
-from tensoryard.executor.hardware import Hardware
+from tensoryard.executor import exchange
+from tensoryard.executor.compiler import interpreter
+from tensoryard.executor.devices import arrays
+from tensoryard.executor.devices.hardware import Hardware
 from tensoryard.executor.programs import Programs
-from tensoryard.executor.residency import Residency
-from tensoryard.executor.sessions import Sessions
+from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.sessions import Sessions
+from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.training.trainers import Trainers
-from tensoryard.executor.weights import Weights
 from tensoryard.program import validate
 from tensoryard.rpc import chunks
 from tensoryard.rpc.call import Call

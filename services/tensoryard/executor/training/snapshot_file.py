@@ -15,7 +15,7 @@ from google.protobuf import json_format
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import DataType, TensorSpec, Weight
 from tensoryard.errors import DataLoss, FailedPrecondition, Reason
-from tensoryard.executor import arrays
+from tensoryard.executor.devices import arrays
 from tensoryard.program import tensors
 from tensoryard.sizes import MiB
 

@@ -14,12 +14,15 @@ from blake3 import blake3
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import TensorSpec, Timings, Weight
 from tensoryard.errors import Aborted, NotFound, Reason
-from tensoryard.executor import arrays, capture, executable, metrics
-from tensoryard.executor.executable import Executable
-from tensoryard.executor.executables import Executables
-from tensoryard.executor.layout import Layout, shard_bytes
+from tensoryard.executor import metrics
+from tensoryard.executor.compiler import executable
+from tensoryard.executor.compiler.cache import Executables
+from tensoryard.executor.compiler.executable import Executable
+from tensoryard.executor.devices import arrays
+from tensoryard.executor.devices.layout import Layout, shard_bytes
+from tensoryard.executor.profiling import capture
 from tensoryard.executor.recent import Recent
-from tensoryard.executor.residency import Residency
+from tensoryard.executor.state.residency import Residency
 from tensoryard.executor.training import names, optimizers
 from tensoryard.executor.training.optimizers import Rule
 from tensoryard.executor.training.steps import Plan, Step

@@ -21,13 +21,13 @@ from tensoryard.errors import (
     Unavailable,
     first_line,
 )
-from tensoryard.executor import arrays
-from tensoryard.executor.hardware import Hardware
-from tensoryard.executor.residency import Residency
+from tensoryard.executor.devices import arrays
+from tensoryard.executor.devices.hardware import Hardware
+from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.training import names, snapshot_file
 from tensoryard.executor.training.snapshots import Snapshots
 from tensoryard.executor.training.trainer import Trainer
-from tensoryard.executor.weights import Weights
 from tensoryard.program import tensors, validate
 from tensoryard.rpc.call import Call
 

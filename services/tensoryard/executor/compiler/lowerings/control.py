@@ -1,0 +1,64 @@
+"""`torch.cond` and `torch.while_loop`. A check counts only in a graph that runs."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tensoryard.api.executor.v1.program_pb2 import Graph
+from tensoryard.executor.compiler.internals import Parameter
+from tensoryard.executor.compiler.lowerings.gradients import without_gradient
+from tensoryard.executor.compiler.lowerings.registry import LOWERINGS, Lowering
+from tensoryard.executor.compiler.lowerings.step import Step
+
+# XLA cannot interrupt a run, so a loop that never ends would hold the device for good.
+MAX_ITERATIONS = 2**20
+
+
+def _run(step: Step, graph: Graph, key: Array, operands: list[Array]) -> tuple[list[Array], Array]:
+    flow = step.flow.inner(key)
+    return flow.interpret(graph, operands, flow), flow.first_failure()
+
+
+def _cond(step: Step, predicate: Any, operands: list[Array]) -> list[Array]:
+    branches = [functools.partial(_run, step, graph, step.flow.key()) for graph in step.graphs]
+    results, failure = lax.cond(jnp.reshape(predicate, ()) != 0, *branches, operands)
+    step.flow.failures.append((failure[0], failure[1]))
+    return list(results)
+
+
+def _while_loop(step: Step, carried: list[Array], fixed: list[Array]) -> list[Array]:
+    carried, fixed = without_gradient((carried, fixed))
+    (condition, body), keys = step.graphs, (step.flow.key(), step.flow.key())
+
+    def state(count: Array, values: list[Array], earlier: Array) -> tuple[Any, ...]:
+        [more], failure = _run(step, condition, jax.random.fold_in(keys[0], count), values + fixed)
+        return count, more.reshape(()) != 0, values, jnp.where(earlier[0] > 0, earlier, failure)
+
+    def goes_on(now: tuple[Any, ...]) -> Any:
+        count, more, _, failure = now
+        return more & (failure[0] == 0) & (count < MAX_ITERATIONS)
+
+    def advance(now: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, _, values, _ = now
+        return state(
+            count + 1, *_run(step, body, jax.random.fold_in(keys[1], count), values + fixed)
+        )
+
+    start = state(jnp.uint32(0), carried, jnp.zeros(2, jnp.int64))
+    _, more, results, failure = lax.while_loop(goes_on, advance, start)
+    step.flow.failures.append((failure[0], failure[1]))
+    step.require(~more, f"the loop did not end within the limit of {MAX_ITERATIONS} iterations")
+    return list(results)
+
+
+def _schema(**kinds: str) -> tuple[Parameter, ...]:
+    return tuple(Parameter(name, kind, False, True, None) for name, kind in kinds.items())
+
+
+LOWERINGS["torch.cond"] = Lowering(_schema(predicate="number", operands="List[Tensor]"), _cond)
+LOWERINGS["torch.while_loop"] = Lowering(
+    _schema(carried="List[Tensor]", fixed="List[Tensor]"), _while_loop
+)

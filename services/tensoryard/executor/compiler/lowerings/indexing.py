@@ -1,0 +1,247 @@
+"""Ops that take indices from a tensor. Each index is checked, as eager PyTorch checks it."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tensoryard.executor.compiler.lowerings.gradients import (
+    flat_where,
+    sloped_like,
+    without_gradient,
+)
+from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
+from tensoryard.executor.compiler.lowerings.step import Step, Unsupported, convert, is_float, limits
+
+
+def _checked(step: Step, x: Array, indices: list[Array | None]) -> tuple[Array, list[Any]]:
+    return x, [
+        slice(None) if index is None else step.index(index, x.shape[dim], wraps=True)
+        for dim, index in enumerate(indices)
+    ]
+
+
+borrow("index.Tensor", _checked)
+
+
+@lowers("embedding")
+def _embedding(
+    step: Step, table: Array, index: Array, padding: int, by_frequency: bool, sparse: bool
+) -> Array:
+    index = step.index(index, table.shape[0])
+    rows = table[index]
+    if by_frequency:
+        rows = sloped_like(rows, rows / jnp.bincount(index.ravel(), length=len(table))[index, None])
+    return rows if padding < 0 else flat_where(index[..., None] == padding, rows)
+
+
+@lowers("one_hot")
+def _one_hot(step: Step, index: Array, classes: int) -> Array:
+    return step.index(index, step.shape[-1])[..., None] == jnp.arange(step.shape[-1])
+
+
+@lowers("index_select")
+def _index_select(step: Step, x: Array, dim: int, index: Array) -> Array:
+    x = jnp.atleast_1d(x)
+    return x[_along(step, x, dim, index)].reshape(step.shape)
+
+
+@lowers("index_add")
+def _index_add(step: Step, x: Array, dim: int, index: Array, source: Array, alpha: Any) -> Array:
+    x, source = jnp.atleast_1d(step.operand(x)), step.operand(source) * step.operand(alpha)
+    return _add_at(x, _along(step, x, dim, index), source).reshape(step.shape)
+
+
+def _add_at(x: Array, places: tuple[Any, ...], values: Array) -> Array:
+    return x.at[places].max(values) if x.dtype == jnp.bool_ else x.at[places].add(values)
+
+
+def _set_at(x: Array, places: tuple[Any, ...], values: Array) -> Array:
+    if not is_float(x.dtype):
+        return x.at[places].set(values)
+    written = lax.stop_gradient(x).at[places].set(lax.stop_gradient(values))
+    # Where an index repeats, autograd gives the gradient to every value, not only to the last.
+    return sloped_like(written, x.at[places].set(0).at[places].add(values))
+
+
+@lowers("index_copy")
+def _index_copy(step: Step, x: Array, dim: int, index: Array, source: Array) -> Array:
+    x = jnp.atleast_1d(x)
+    return _set_at(x, _along(step, x, dim, index), source).reshape(step.shape)
+
+
+def _along(step: Step, x: Array, dim: int, index: Array) -> tuple[Any, ...]:
+    return (slice(None),) * (dim % x.ndim) + (step.index(index.reshape(-1), x.shape[dim]),)
+
+
+@lowers("index_put")
+def _index_put(step: Step, x: Array, indices: list[Any], values: Array, accumulate: bool) -> Array:
+    values = convert(values, x.dtype)
+    *skipped, last = indices
+    if last is not None and last.dtype == jnp.bool_ and all(index is None for index in skipped):
+        # x[mask] = value has a fixed shape, provided that each chosen place gets the same value.
+        trailing = x.ndim - len(skipped) - last.ndim
+        if any(size != 1 for size in values.shape[: max(values.ndim - trailing, 0)]):
+            raise Unsupported("a mask with one value for each true element; use torch.where")
+        values = values.reshape(values.shape[max(values.ndim - trailing, 0) :])
+        mask = last.reshape(last.shape + (1,) * trailing)
+        return jnp.where(mask, x + values if accumulate else values, x)
+    places = tuple(_checked(step, x, indices)[1])
+    return (_add_at if accumulate else _set_at)(x, places, values)
+
+
+def _places(step: Step, x: Array, dim: int, index: Array) -> tuple[Array, ...]:
+    """The elements of `x` that gather and scatter visit. `index` may be smaller than `x`."""
+    index = jnp.atleast_1d(index)
+    places = list(jnp.indices(index.shape, sparse=True))
+    places[dim] = step.index(index, x.shape[dim])
+    return tuple(places)
+
+
+def _source(source: Any, index: Array, dtype: Any) -> Array:
+    if not isinstance(source, Array):
+        return convert(source, dtype)
+    corner = tuple(slice(size) for size in jnp.atleast_1d(index).shape)
+    return convert(jnp.atleast_1d(source)[corner], dtype)
+
+
+@lowers("gather")
+def _gather(step: Step, x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
+    if not index.size:
+        return jnp.zeros(step.shape, step.dtype)
+    x = jnp.atleast_1d(x)
+    places, dim = _places(step, x, dim, index), dim % x.ndim
+    one_each = index.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    if not (one_each and is_float(x.dtype) and x.shape[dim] < 2**31):
+        return x[places].reshape(step.shape)
+    # One from each row, as a cross-entropy takes from its logits. The gradient of a gather would
+    # be scattered into zeros as large as those, where that of a mask fuses into its consumer.
+    chosen = lax.broadcasted_iota(jnp.int32, x.shape, dim) == places[dim].astype(jnp.int32)
+    model = jnp.where(chosen, x, jnp.zeros_like(x)).sum(dim, keepdims=True)
+    return sloped_like(lax.stop_gradient(x)[places], model)
+
+
+@lowers("scatter.src scatter.value")
+def _scatter(step: Step, x: Array, dim: int, index: Array, source: Any) -> Array:
+    if not index.size:
+        return x
+    x = jnp.atleast_1d(x)
+    updated = _set_at(x, _places(step, x, dim, index), _source(source, index, x.dtype))
+    return updated.reshape(step.shape)
+
+
+@lowers("scatter_add scatter_reduce.two")
+def _scatter_reduce(
+    step: Step,
+    x: Array,
+    dim: int,
+    index: Array,
+    source: Array,
+    reduce: str = "sum",
+    include_self: bool = True,
+) -> Array:
+    if not index.size:
+        return x
+    x = jnp.atleast_1d(step.operand(x))
+    places, source = _places(step, x, dim, index), _source(source, index, x.dtype)
+    if x.dtype == jnp.bool_:
+        x, source = x.astype(jnp.int64), source.astype(jnp.int64)
+    if reduce == "prod":
+        x, source = without_gradient((x, source))
+    method = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
+
+    def onto(start: Array) -> Array:
+        return jnp.asarray(getattr(start.at[places], method)(source))
+
+    if include_self:
+        x = onto(x)
+    else:
+        low, high = limits(x.dtype)
+        neutral = {"prod": 1, "amax": low, "amin": high}.get(reduce, 0)
+        old, start = lax.stop_gradient(x), x.at[places].set(convert(neutral, x.dtype))
+        x = onto(start)
+        if method in ("max", "min"):  # In a tie, autograd counts even a value that is left out.
+            x = sloped_like(x, onto(jnp.where((x == old) & (start != old), old, start)))
+    if reduce == "mean":
+        counts = jnp.maximum(jnp.full(x.shape, int(include_self)).at[places].add(1), 1)
+        x = x / counts.astype(x.dtype) if is_float(x.dtype) else x // counts
+    return x.reshape(step.shape)
+
+
+@lowers("scatter.reduce scatter.value_reduce")
+def _scatter_by(step: Step, x: Array, dim: int, index: Array, source: Any, reduce: str) -> Array:
+    return _scatter_reduce(step, x, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
+
+
+@lowers("index_reduce")
+def _index_reduce(step: Step, x: Array, dim: int, index: Array, source: Array, *how: Any) -> Array:
+    source = jnp.atleast_1d(source)
+    index = lax.broadcast_in_dim(index.reshape(-1), source.shape, [dim % source.ndim])
+    return _scatter_reduce(step, x, dim, index, source, *how)
+
+
+@lowers("take")
+def _take(step: Step, x: Array, index: Array) -> Array:
+    return x.reshape(-1)[step.index(index, x.size, wraps=True)]
+
+
+@lowers("put")
+def _put(step: Step, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
+    if not index.size:
+        return x
+    flat = _index_put(step, x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate)
+    return flat.reshape(x.shape)
+
+
+@lowers("masked_scatter")
+def _masked_scatter(step: Step, x: Array, mask: Array, source: Array) -> Array:
+    step.same_type(x, source)
+    mask = jnp.broadcast_to(mask, step.shape)
+    step.require(mask.sum() <= source.size, "the mask has more true elements than the source has")
+    if not source.size:
+        return jnp.broadcast_to(x, step.shape)
+    taken = source.reshape(-1).at[jnp.cumsum(mask.reshape(-1)) - 1].get(mode="clip")
+    return jnp.where(mask, taken.reshape(step.shape), x)
+
+
+@lowers("embedding_bag.padding_idx")
+def _embedding_bag(
+    step: Step,
+    table: Array,
+    index: Array,
+    offsets: Array,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Array | None,
+    ends_with_offset: bool,
+    padding: int | None,
+) -> list[Array]:
+    bags = step.shape[0]
+    step.require(offsets[:1] == 0, "the first offset is not 0")
+    step.require(jnp.diff(offsets, append=index.size) >= 0, "the offsets are not in order")
+    # Of equal maxima, eager's gradient goes to the first, and JAX's to all.
+    table = without_gradient(table) if by_frequency or mode == 2 else table
+    rows = step.operand(table[step.index(index, table.shape[0])])
+    rows = rows if weights is None else rows * step.operand(weights)[:, None]
+    bag = jnp.searchsorted(offsets, jnp.arange(index.size), side="right") - 1
+    if ends_with_offset:  # Eager's kernels disagree on what follows the last offset.
+        step.require(offsets[-1] == index.size, "the last offset is not the number of indices")
+    if padding is not None:
+        bag = jnp.where(index == padding % table.shape[0], bags, bag)
+    counts = jnp.zeros((bags, 1), rows.dtype).at[bag].add(1, mode="drop")
+    if mode == 2:
+        highest = jnp.full(step.shape, -jnp.inf, rows.dtype).at[bag].max(rows, mode="drop")
+        result = jnp.where(counts > 0, highest, 0)
+    else:
+        result = jnp.zeros(step.shape, rows.dtype).at[bag].add(rows, mode="drop")
+        result = result / jnp.maximum(counts, 1) if mode == 1 else result
+    # The other results serve only the backward pass, and torch.nn.functional drops them.
+    return [result, *(jnp.zeros(other.shape, other.dtype) for other in step.results[1:])]
+
+
+@lowers("repeat_interleave.Tensor")
+def _repeat_interleave(step: Step, repeats: Array, size: int | None) -> Array:
+    step.require(repeats >= 0, "a number of repeats is negative")
+    step.require(repeats.sum() == step.shape[0], "the repeats do not add up to output_size")
+    return jnp.searchsorted(jnp.cumsum(repeats), jnp.arange(step.shape[0]), side="right")

@@ -1,0 +1,1 @@
+"""The ops of a neural network's layers and losses."""

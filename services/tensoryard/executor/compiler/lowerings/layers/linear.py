@@ -1,0 +1,132 @@
+"""Matrix products and convolutions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tensoryard.executor.compiler.lowerings.gradients import sloped_like
+from tensoryard.executor.compiler.lowerings.registry import lowers
+from tensoryard.executor.compiler.lowerings.step import Step, Unsupported, working_type
+
+
+def _unrounded(product: Callable[..., Array], x: Array, y: Array) -> Array:
+    """The product in the working type, for a bias to be added before the one rounding.
+
+    Its gradients come from products of 16-bit factors too, as eager's do. Left to JAX, they would
+    multiply a float32 cotangent, at a fraction of the speed.
+    """
+    wide = working_type(x.dtype)
+    if wide == x.dtype:
+        return product(x, y)
+    exact = product(*lax.stop_gradient((x, y)), preferred_element_type=wide)
+    return sloped_like(exact, product(x, y))
+
+
+def _matmul(step: Step, x: Array, y: Array) -> Array:
+    if _is_long(step, x):  # XLA fuses this into one loop, which a TPU can run.
+        y = y[..., None, :, :] if y.ndim > 1 else y[:, None]
+        return (x[..., None] * y).sum(-2).reshape(step.shape)
+    return jnp.matmul(x, y)
+
+
+def _is_long(step: Step, x: Array) -> bool:
+    """Whether these are 64-bit integers on a TPU, whose compiler has no product of them."""
+    return step.flow.compilation.layout.platform == "tpu" and x.dtype in (jnp.int64, jnp.uint64)
+
+
+@lowers("mm bmm")
+def _mm(step: Step, x: Array, y: Array) -> Array:
+    step.same_type(x, y)
+    return _matmul(step, x, y)
+
+
+@lowers("addmm")
+def _addmm(step: Step, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
+    step.same_type(bias, x, y)
+    product = _matmul(step, x, y) if _is_long(step, x) else _unrounded(jnp.matmul, x, y)
+    product = step.operand(alpha) * product
+    # With beta 0, torch ignores even a NaN in the bias.
+    return product if beta == 0 else product + step.operand(beta) * step.operand(bias)
+
+
+@lowers("_grouped_mm")
+def _grouped_mm(
+    step: Step, x: Array, y: Array, ends: Array | None, bias: Array | None, out_dtype: Any
+) -> Array:
+    """A mixture of experts: the rows of `x` up to each of `ends` go through one matrix of `y`."""
+    step.same_type(x, y)
+    if ends is None or bias is not None or (x.ndim, y.ndim) != (2, 3):
+        raise Unsupported("other than on a matrix, a stack of matrices and offsets")
+    counts = jnp.diff(ends, prepend=0).astype(jnp.int32)
+    step.require((counts >= 0) & (ends <= len(x)), "the offsets fall, or pass the last row")
+    return _unrounded(functools.partial(lax.ragged_dot, group_sizes=counts), x, y)
+
+
+@lowers("convolution")
+def _convolution(
+    step: Step,
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Array:
+    step.same_type(x, kernel, bias)
+    rank = kernel.ndim - 2
+    stride, padding, dilation, output_padding = (
+        values * rank if len(values) == 1 else values
+        for values in (stride, padding, dilation, output_padding)
+    )
+    edges, spread = [(pad, pad) for pad in padding], [1] * rank
+    if transposed:
+        # This is an ordinary convolution of the spread-out input with the mirrored kernel, whose
+        # input and output channels swap within each group.
+        inputs, outputs, *window = kernel.shape
+        kernel = kernel.reshape(groups, inputs // groups, outputs, *window).swapaxes(1, 2)
+        kernel = kernel.reshape(groups * outputs, inputs // groups, *window)
+        kernel = jnp.flip(kernel, range(2, kernel.ndim))
+        reach = [d * (w - 1) - p for d, w, p in zip(dilation, window, padding, strict=True)]
+        edges = [(edge, edge + extra) for edge, extra in zip(reach, output_padding, strict=True)]
+        stride, spread = spread, stride
+    convolve = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=stride,
+        padding=edges,
+        lhs_dilation=spread,
+        rhs_dilation=dilation,
+        feature_group_count=groups,
+    )
+    y = _unrounded(convolve, x, kernel)
+    return y if bias is None else y + step.operand(bias).reshape(-1, *[1] * rank)
+
+
+@lowers("addbmm")
+def _addbmm(step: Step, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
+    batch, rows, inner = x.shape
+    x, y = x.swapaxes(0, 1).reshape(rows, batch * inner), y.reshape(batch * inner, y.shape[2])
+    return _addmm(step, bias, x, y, beta, alpha)
+
+
+@lowers("_trilinear")
+def _trilinear(step: Step, *args: Any) -> Array:
+    """The sum behind `torch.nn.Bilinear`."""
+    factors, lacking, summed = args[:3], args[3:6], args[6]
+    step.same_type(*factors)
+    axes = range(factors[0].ndim + len(lacking[0]))
+    operands: list[Any] = []
+    for x, missing in zip(factors, lacking, strict=True):
+        operands += [x, [axis for axis in axes if axis not in missing]]
+    total: Array = jnp.einsum(*operands, [axis for axis in axes if axis not in summed])
+    return total
+
+
+@lowers("addmv")
+def _addmv(step: Step, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
+    return _addmm(step, bias, x, y, beta, alpha)

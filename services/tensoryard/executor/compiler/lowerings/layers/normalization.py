@@ -1,0 +1,142 @@
+"""Softmax, and layer, group and batch normalization."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tensoryard.executor.compiler.lowerings.gradients import flat_where
+from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
+from tensoryard.executor.compiler.lowerings.step import Step
+
+Optional = Array | None
+
+
+def _widened(step: Step, *args: Any) -> list[Any]:
+    return [step.operand(arg) if isinstance(arg, Array) else arg for arg in args]
+
+
+borrow("_softmax _log_softmax", _widened)
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(step: Step, x: Array, dim: int) -> Array:
+    """Gives zeros, and not NaN, where a mask hides everything."""
+    x = jnp.atleast_1d(step.operand(x))
+    blind = jnp.all(x == -jnp.inf, dim, keepdims=True)
+    return jnp.where(blind, 0, jax.nn.softmax(flat_where(blind, x), dim)).reshape(step.shape)
+
+
+def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mean and the variance. `jnp.var` would bring a float64 into the program."""
+    mean = x.mean(axes, keepdims=True)
+    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
+@lowers("native_layer_norm")
+def _layer_norm(
+    step: Step, x: Array, shape: list[int], weight: Optional, bias: Optional, eps: float
+) -> list[Array]:
+    x = step.operand(x)
+    mean, var = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    scale = lax.rsqrt(var + eps)
+    normal = (x - mean) * scale
+    normal = normal if weight is None else normal * step.operand(weight)
+    return [normal if bias is None else normal + step.operand(bias), mean, scale]
+
+
+def _per_channel(step: Step, values: Array) -> Array:
+    return step.operand(values).reshape(-1, *[1] * (len(step.shape) - 2))
+
+
+def _affine(step: Step, x: Array, weight: Optional, bias: Optional) -> Array:
+    x = x if weight is None else x * _per_channel(step, weight)
+    return x if bias is None else x + _per_channel(step, bias)
+
+
+@lowers("native_group_norm")
+def _group_norm(
+    step: Step,
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> list[Array]:
+    grouped = step.operand(x).reshape(batch, groups, channels // groups * area)
+    mean, var = _moments(grouped, (2,))
+    scale = lax.rsqrt(var + eps)
+    normal = ((grouped - mean) * scale).reshape(x.shape)
+    return [_affine(step, normal, weight, bias), mean[..., 0], scale[..., 0]]
+
+
+def _batch_norm(
+    step: Step, x: Array, weight: Optional, bias: Optional, mean: Array, var: Array, eps: float
+) -> list[Array]:
+    scale = lax.rsqrt(step.operand(var) + eps)
+    normal = (step.operand(x) - _per_channel(step, mean)) * _per_channel(step, scale)
+    # The statistics saved for the backward pass are empty on some devices in eval mode.
+    saved = step.results[1].shape[0]
+    return [_affine(step, normal, weight, bias), mean[:saved], scale[:saved]]
+
+
+def _statistics(step: Step, x: Array) -> tuple[Array, Array]:
+    mean, var = _moments(step.operand(x), (0, *range(2, x.ndim)))
+    return mean.reshape(-1), var.reshape(-1)
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _by_running_statistics(
+    step: Step,
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    mean: Array,
+    var: Array,
+    momentum: float,
+    eps: float,
+) -> list[Array]:
+    return _batch_norm(step, x, weight, bias, *lax.stop_gradient((mean, var)), eps)
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def _by_batch_statistics(
+    step: Step, x: Array, weight: Optional, bias: Optional, _: bool, momentum: float, eps: float
+) -> list[Array]:
+    return _batch_norm(step, x, weight, bias, *_statistics(step, x), eps)
+
+
+@lowers("_native_batch_norm_legit_functional")
+def _updating_statistics(
+    step: Step,
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    old_mean: Array,
+    old_var: Array,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Array]:
+    if not training:
+        return [*_batch_norm(step, x, weight, bias, old_mean, old_var, eps), old_mean, old_var]
+    mean, var = _statistics(step, x)
+    count, results = x.size // x.shape[1], _batch_norm(step, x, weight, bias, mean, var, eps)
+    mean, var = lax.stop_gradient((mean, var))
+    return [
+        *results,
+        (1 - momentum) * step.operand(old_mean) + momentum * mean,
+        (1 - momentum) * step.operand(old_var) + momentum * var * count / (count - 1),
+    ]
+
+
+@lowers("_batch_norm_with_update_functional")
+def _always_updating(step: Step, *args: Any) -> list[Array]:
+    x, weight, bias, old_mean, old_var, momentum, eps = args
+    results = _updating_statistics(step, x, weight, bias, old_mean, old_var, True, momentum, eps)
+    reserve = step.results[3]  # cuDNN's scratch space
+    return [*results[:3], jnp.zeros(reserve.shape, reserve.dtype), *results[3:]]

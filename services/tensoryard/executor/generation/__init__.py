@@ -1,0 +1,1 @@
+"""Generating tokens, in a loop that stays on the device."""

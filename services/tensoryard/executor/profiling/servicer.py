@@ -1,0 +1,63 @@
+"""The RPCs that look inside a program: what a run would cost, and a profile of real ones."""
+
+from collections.abc import Iterator
+
+from tensoryard.api.executor.v1 import inspection_pb2 as pb
+from tensoryard.api.executor.v1.program_pb2 import Timings
+from tensoryard.errors import Reason, ResourceExhausted
+from tensoryard.executor import programs
+from tensoryard.executor.compiler import executable
+from tensoryard.executor.compiler.cache import Executables
+from tensoryard.executor.profiling import capture
+from tensoryard.executor.state.residency import Residency
+from tensoryard.program import validate
+from tensoryard.rpc import chunks
+from tensoryard.rpc.call import Call
+
+
+class InspectionServicer:
+    def __init__(
+        self, known: programs.Programs, executables: Executables, residency: Residency
+    ) -> None:
+        self._programs, self._executables, self._residency = known, executables, residency
+
+    def AnalyzeProgram(
+        self, request: pb.AnalyzeProgramRequest, call: Call
+    ) -> pb.AnalyzeProgramResponse:
+        validate.check_count(request.input_specs, validate.MAX_TENSORS, "inputs")
+        loaded = self._programs.check(call.principal, request.program)
+        specs = request.input_specs or programs.declared(loaded.program)
+        reply = pb.AnalyzeProgramResponse(
+            weight_bytes=loaded.tenant.weight_bytes,
+            budget_bytes=self._residency.budget_bytes - self._residency.pinned_bytes,
+        )
+
+        def build() -> executable.Executable:
+            return executable.compile_program(programs.static(loaded.program, specs), loaded.layout)
+
+        try:  # As `Programs.compile`, which refuses what cannot fit. A later load finds this.
+            key = loaded.graph, *[(spec.dtype, *spec.shape) for spec in specs]
+            compiled = self._executables.get(key, loaded.layout, build, call, Timings())
+        except ResourceExhausted as error:
+            if error.reason != Reason.OUT_OF_MEMORY:
+                raise
+            return reply
+        reply.working_bytes = compiled.working_bytes
+        reply.attention.extend(compiled.attention)
+        if (flops := (compiled.compiled.xla.cost_analysis() or {}).get("flops", -1)) >= 0:
+            reply.flops = flops + compiled.uncounted_flops
+        return reply
+
+    def StartCapture(self, request: pb.StartCaptureRequest, call: Call) -> pb.StartCaptureResponse:
+        started = capture.profiler.start(call.principal, request.request_id)
+        return pb.StartCaptureResponse(capture_id=started.id)
+
+    def StopCapture(
+        self, request: pb.StopCaptureRequest, call: Call
+    ) -> Iterator[pb.StopCaptureResponse]:
+        ended = capture.profiler.stop(request.capture_id, call)
+        trace = b"" if request.discard else capture.trace_of(ended)
+        yield pb.StopCaptureResponse(step_count=ended.steps, limit_reached=ended.limit)
+        for data in chunks.split(trace):
+            yield pb.StopCaptureResponse(data=data)
+        ended.read.set()

@@ -1,0 +1,287 @@
+"""The device's one memory budget: who may use it now, who waits, and who is evicted."""
+
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import jax
+
+from tensoryard.api.executor.v1.program_pb2 import Timings, Weight
+from tensoryard.errors import Error, Reason, ResourceExhausted
+from tensoryard.executor import metrics
+from tensoryard.executor.devices.layout import Layout, shard_bytes
+from tensoryard.rpc.call import Call
+from tensoryard.sizes import format_size
+
+T = TypeVar("T")
+
+MAX_RESIDENT = 256
+
+# A principal, a digest, and a type, shape and split: equal for weights that are one array.
+_Key = tuple[str, str, jax.ShapeDtypeStruct]
+
+
+@dataclass(eq=False)
+class Tenant:
+    """One program's claim on the device.
+
+    Attributes:
+        arrays: Its weights, in the program's order, while they are on the device.
+        users: The calls that are using them.
+    """
+
+    principal: str
+    weights: Sequence[Weight]
+    layout: Layout
+    arrays: list[jax.Array] | None = None
+    users: int = 0
+
+    def __post_init__(self) -> None:
+        self.keys = [(self.principal, w.digest, self.layout.weight(w)) for w in self.weights]
+        self.sizes: dict[_Key, int] = {key: shard_bytes(key[2]) for key in self.keys}
+        self.weight_bytes = sum(self.sizes.values())
+        self.loading = threading.Lock()
+
+
+class Residency:
+    """Keeps weights, trainers, sessions' tensors and runs' working memory within `budget_bytes`.
+
+    It counts what the first device holds, as no other holds more. Only weights can be evicted.
+
+    Attributes:
+        pinned_bytes: The state of trainers.
+        handle_bytes: The tensors of sessions.
+    """
+
+    def __init__(self, budget_bytes: int, load: Callable[[str, Weight, Layout], jax.Array]) -> None:
+        self.budget_bytes, self._load = budget_bytes, load
+        self._changed = threading.Condition()
+        self._tenants = OrderedDict[Tenant, None]()  # the longest unused first
+        self._shares = Counter[_Key]()
+        self._arrays: dict[_Key, jax.Array] = {}
+        self._weight_bytes = self._working_bytes = self.pinned_bytes = self.handle_bytes = 0
+        self._waiting: list[object] = []
+
+    def used_bytes(self) -> int:
+        with self._changed:  # `_admit` counts a newcomer before it evicts.
+            return self._weight_bytes + self._working_bytes + self.pinned_bytes + self.handle_bytes
+
+    def check_fits(self, tenant: Tenant, working_bytes: int) -> None:
+        """Refuses a program ahead of a run. It leaves out handles, which may be the inputs."""
+        self._check_run(tenant, working_bytes, 0)
+
+    @contextmanager
+    def holding(
+        self, tenant: Tenant, working_bytes: int, call: Call, timings: Timings
+    ) -> Iterator[list[jax.Array]]:
+        """Gives a tenant's weights on the device, with `working_bytes` reserved beside them."""
+        asked = time.perf_counter()
+        self._enter(tenant, working_bytes, call)
+        try:
+            entered = time.perf_counter()
+            timings.queue_seconds += entered - asked
+            if tenant.arrays is None:
+                self._fill(tenant, call)
+                timings.weights_seconds += time.perf_counter() - entered
+            yield tenant.arrays or []
+        finally:
+            self.leave(tenant, working_bytes)
+
+    def pin(self, size: int, call: Call) -> None:
+        """Reserves memory for a trainer's state, until `unpin`."""
+        with self._changed:
+            self._make_room(
+                size,
+                call,
+                lambda: f"The trainer needs {format_size(size)} more for its state",
+                "Close one, freeze parameters, or use a mesh",
+            )
+            self.pinned_bytes += size
+
+    def unpin(self, size: int) -> None:
+        with self._changed:
+            self.pinned_bytes -= size
+            self._changed.notify_all()
+
+    def add_handle(self, size: int, call: Call) -> None:
+        """Reserves memory for a session's tensor, until `remove_handle`."""
+        with self._changed:
+            self._make_room(
+                size,
+                call,
+                lambda: f"A tensor of {format_size(size)} does not fit",
+                "Release some tensors, or use a smaller batch",
+            )
+            self.handle_bytes += size
+
+    def remove_handle(self, size: int) -> None:
+        with self._changed:
+            self.handle_bytes -= size
+            self._changed.notify_all()
+
+    def allocating(self, work: Callable[[], T], repeatable: Callable[[], bool] = lambda: True) -> T:
+        """Does `work`, which takes memory that the budget has granted.
+
+        The budget cannot see padding, fragmentation or compiled code. So if the device runs out
+        all the same, the idle programs are evicted, and `work` has another try.
+        """
+        for is_last in (False, True):
+            try:
+                return work()
+            except Exception as error:
+                if not _is_out_of_memory(error):
+                    raise
+            if is_last or not (repeatable() and self._evict_idle()):
+                break
+        raise ResourceExhausted(
+            Reason.OUT_OF_MEMORY,
+            "The device ran out of memory. Use a smaller batch or model, or a mesh.",
+        )
+
+    def try_enter(self, tenant: Tenant, working_bytes: int) -> bool:
+        """Reserves memory until `leave`, if nothing has to be evicted, loaded or waited for."""
+        with self._changed:
+            fits = self.used_bytes() + working_bytes <= self.budget_bytes
+            if tenant.arrays is None or self._waiting or not fits:
+                return False
+            self._occupy(tenant, working_bytes)
+            return True
+
+    def _enter(self, tenant: Tenant, working_bytes: int, call: Call) -> None:
+        """Reserves memory for one run, until `leave`. Waits while busy programs hold it."""
+        with self._changed:
+            self._wait_turn(
+                partial(self._admit, tenant, working_bytes),
+                lambda: self._check_run(tenant, working_bytes, self.handle_bytes),
+                call,
+            )
+            self._occupy(tenant, working_bytes)
+
+    def _make_room(self, size: int, call: Call, problem: Callable[[], str], remedy: str) -> None:
+        """Returns when `size` bytes are free. What fits beside all that is there does not queue."""
+        if self.used_bytes() + size > self.budget_bytes:
+            self._wait_turn(
+                partial(self._admit, None, size),
+                lambda: self._check(size, self.handle_bytes, problem, remedy),
+                call,
+            )
+
+    def _wait_turn(self, admit: Callable[[], bool], check: Callable[[], None], call: Call) -> None:
+        """First come, first served, or small calls could keep a large one out for ever."""
+        check()
+        ticket = object()
+        self._waiting.append(ticket)
+        try:
+            while self._waiting[0] is not ticket or not admit():
+                self._changed.wait(0.05)
+                check()  # A trainer or a tensor may have come meanwhile.
+                call.check()
+        finally:
+            self._waiting.remove(ticket)
+            self._changed.notify_all()
+
+    def _check_run(self, tenant: Tenant, working_bytes: int, handle_bytes: int) -> None:
+        self._check(
+            tenant.weight_bytes + working_bytes,
+            handle_bytes,
+            lambda: (
+                f"The program needs {format_size(tenant.weight_bytes)} for weights and at least "
+                f"{format_size(working_bytes)} to run"
+            ),
+            "Use a smaller batch or model, or a mesh",
+        )
+
+    def _check(self, size: int, handle_bytes: int, problem: Callable[[], str], remedy: str) -> None:
+        """Refuses what would not fit if all runs ended and all weights were evicted."""
+        needed = size + self.pinned_bytes + handle_bytes
+        if needed > self.budget_bytes:
+            holders = ("trainers", self.pinned_bytes), ("sessions", handle_bytes)
+            held = " and ".join(f"{who} hold {format_size(n)}" for who, n in holders if n)
+            raise ResourceExhausted(
+                Reason.OUT_OF_MEMORY,
+                f"{problem()}: the device has {format_size(self.budget_bytes)}"
+                f"{held and ', of which '}{held}. {remedy}.",
+                {"needed_bytes": needed, "budget_bytes": self.budget_bytes},
+            )
+
+    def _fill(self, tenant: Tenant, call: Call) -> None:
+        """Brings the weights of a tenant that has entered to the device."""
+        with tenant.loading:
+            if tenant.arrays is None:
+                for key, weight in zip(tenant.keys, tenant.weights, strict=True):
+                    if key not in self._arrays:
+                        call.check()
+                        load = partial(self._load, tenant.principal, weight, tenant.layout)
+                        self._arrays.setdefault(key, self.allocating(load))
+                tenant.arrays = [self._arrays[key] for key in tenant.keys]
+
+    def leave(self, tenant: Tenant, working_bytes: int) -> None:
+        with self._changed:
+            tenant.users -= 1
+            self._working_bytes -= working_bytes
+            if tenant.arrays is None and not tenant.users:  # Its weights failed to load.
+                self._drop(tenant)
+            if self._waiting:
+                self._changed.notify_all()
+
+    def _occupy(self, tenant: Tenant, working_bytes: int) -> None:
+        tenant.users += 1
+        self._working_bytes += working_bytes
+        self._tenants.move_to_end(tenant)
+
+    def _admit(self, tenant: Tenant | None, working_bytes: int) -> bool:
+        """Evicts idle programs until `tenant` fits. Evicts none if that cannot be enough."""
+        staying = [other for other in self._tenants if other.users] + ([tenant] if tenant else [])
+        kept = {key: size for other in staying for key, size in other.sizes.items()}
+        fixed = self._working_bytes + self.pinned_bytes + self.handle_bytes
+        if sum(kept.values()) + fixed + working_bytes > self.budget_bytes:
+            return False
+        if tenant and tenant not in self._tenants:
+            # Before any eviction, so that what it shares with an evicted program stays.
+            self._tenants[tenant] = None
+            self._shares.update(tenant.sizes.keys())
+            self._weight_bytes += sum(n for k, n in tenant.sizes.items() if self._shares[k] == 1)
+        for other in list(self._tenants):
+            fits = self.used_bytes() + working_bytes <= self.budget_bytes
+            if fits and len(self._tenants) <= MAX_RESIDENT:
+                break
+            if other is not tenant and not other.users:
+                self._drop(other)
+                metrics.EVICTIONS.inc()
+        self._report()
+        return True
+
+    def _evict_idle(self) -> bool:
+        """False if that freed nothing."""
+        with self._changed:
+            before = self._weight_bytes
+            for tenant in [tenant for tenant in self._tenants if not tenant.users]:
+                self._drop(tenant)
+                metrics.EVICTIONS.inc()
+            return self._weight_bytes < before
+
+    def _drop(self, tenant: Tenant) -> None:
+        del self._tenants[tenant]
+        tenant.arrays = None
+        for key, size in tenant.sizes.items():
+            self._shares[key] -= 1
+            if not self._shares[key]:
+                del self._shares[key]
+                self._arrays.pop(key, None)
+                self._weight_bytes -= size
+        self._report()
+
+    def _report(self) -> None:
+        metrics.RESIDENT_PROGRAMS.set(len(self._tenants))
+        metrics.RESIDENT_WEIGHT_BYTES.set(self._weight_bytes)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, Error):
+        return error.reason == Reason.OUT_OF_MEMORY
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
