@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tensoryard.agent import selection
-from tensoryard.agent.identity import Process, locate
-from tensoryard.agent.names import Names
+from tensoryard.agent.workloads import selection
+from tensoryard.agent.workloads.identity import Process, locate
+from tensoryard.agent.workloads.names import Names
 from tensoryard.api.memory.v1.workload_pb2 import Identity, Workload
 from tensoryard.client.agent import Selector
 

@@ -5,7 +5,7 @@ from statistics import median
 
 import psutil
 
-from tensoryard.agent.operations import REMEMBERED
+from tensoryard.agent.operations.requests import REMEMBERED
 from tensoryard.sizes import MiB
 from tests.benchmarks.table import show, timed
 from tests.jobs import ONE_THREAD, ROOT, open_node

@@ -9,7 +9,7 @@ import yaml
 
 import tensoryard
 from tensoryard.errors import Reason
-from tensoryard.rpc.tokens import Access, Principal, TokenFile
+from tensoryard.rpc.security.tokens import Access, Principal, TokenFile
 from tests.deploy import traffic
 from tests.deploy.chart import CHART, DEPLOY, SERVICES
 from tests.deploy.cluster import install_monitoring_kinds

@@ -5,7 +5,7 @@ from tests.deploy import traffic
 from tests.deploy.chart import SERVICES, example
 from tests.deploy.kubelet import on_loopback, running_kubelet
 from tests.deploy.programs import eventually, fetch
-from tests.profiles.s3_server import ENVIRONMENT, s3  # noqa: F401 (a fixture)
+from tests.profiles.storage.s3_server import ENVIRONMENT, s3  # noqa: F401 (a fixture)
 
 
 def only(service, values):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tensoryard.profiles.analysis.summary import Summarizer
-from tensoryard.profiles.job import Source
+from tensoryard.profiles.jobs.job import Source
 from tensoryard.profiles.readers import kineto as kineto_reader
 
 PUBLIC = Path(__file__).resolve().parents[3] / "shared" / "traces"

@@ -15,11 +15,11 @@ import grpc
 import pytest
 
 from tensoryard import errors
-from tensoryard.rpc import owners
 from tensoryard.rpc.address import Address
-from tensoryard.rpc.auth import Authenticator
 from tensoryard.rpc.channel import Channel
-from tensoryard.rpc.listeners import KEY_HEADER
+from tensoryard.rpc.security import owners
+from tensoryard.rpc.security.auth import Authenticator
+from tensoryard.rpc.security.listeners import KEY_HEADER
 from tests.rpc import wire
 from tests.rpc.probe import SERVICE, Change, Download, Probe, Read, Reply, Upload
 from tests.users import STRANGER, as_stranger, needs_root

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensoryard import errors
-from tensoryard.rpc.reloading import PartlyUsable
-from tensoryard.rpc.tokens import parse_tokens
+from tensoryard.rpc.security.reloading import PartlyUsable
+from tensoryard.rpc.security.tokens import parse_tokens
 from tests.rpc.probe import Change, Download, Probe, Read, Reply, Upload
 from tests.rpc.test_security import ALICE, BOB, VIEWER, who
 from tests.servers import wait_until

@@ -6,7 +6,7 @@ import trustme
 
 from tensoryard import errors
 from tensoryard.rpc.address import Address
-from tensoryard.rpc.tokens import Access, Principal, parse_tokens
+from tensoryard.rpc.security.tokens import Access, Principal, parse_tokens
 from tests.rpc import wire
 from tests.rpc.probe import Change, Download, Probe, Read, Reply
 from tests.servers import running, wait_until

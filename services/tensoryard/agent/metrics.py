@@ -8,8 +8,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tensoryard.agent.devices import Devices
-from tensoryard.agent.member import refresh
-from tensoryard.agent.roster import Roster
+from tensoryard.agent.workloads.member import refresh
+from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1.memory_agent_pb2 import Result
 from tensoryard.api.memory.v1.workload_pb2 import Workload, WorkloadStatus
 from tensoryard.rpc.dispatch import LATENCY_BUCKETS

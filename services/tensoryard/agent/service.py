@@ -9,16 +9,16 @@ from pathlib import Path
 
 import prometheus_client
 
-from tensoryard.agent.checkpoints import Checkpoints
-from tensoryard.agent.coordinator import Coordinator
 from tensoryard.agent.devices import Devices
-from tensoryard.agent.journal import Journal
-from tensoryard.agent.listener import Listener
 from tensoryard.agent.metrics import NodeCollector
-from tensoryard.agent.names import Names
-from tensoryard.agent.preparations import Preparations
-from tensoryard.agent.roster import Roster
+from tensoryard.agent.operations.coordinator import Coordinator
+from tensoryard.agent.operations.journal import Journal
+from tensoryard.agent.operations.preparations import Preparations
 from tensoryard.agent.servicer import AgentServicer
+from tensoryard.agent.workloads.checkpoints import Checkpoints
+from tensoryard.agent.workloads.listener import Listener
+from tensoryard.agent.workloads.names import Names
+from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1 import memory_agent_pb2
 from tensoryard.rpc import link
 from tensoryard.rpc.server import Service

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensoryard.agent import selection
-from tensoryard.agent.change import recall
-from tensoryard.agent.checkpoints import Checkpoints
-from tensoryard.agent.coordinator import Coordinator, Order
 from tensoryard.agent.devices import Devices
-from tensoryard.agent.member import Member, devices_of, gather, refresh
-from tensoryard.agent.operations import M, Operations, id_key
-from tensoryard.agent.preparations import Preparations
-from tensoryard.agent.reclaim import reclaim
-from tensoryard.agent.roster import Roster
+from tensoryard.agent.operations.change import recall
+from tensoryard.agent.operations.coordinator import Coordinator, Order
+from tensoryard.agent.operations.preparations import Preparations
+from tensoryard.agent.operations.reclaim import reclaim
+from tensoryard.agent.operations.requests import M, Operations, id_key
+from tensoryard.agent.workloads import selection
+from tensoryard.agent.workloads.checkpoints import Checkpoints
+from tensoryard.agent.workloads.member import Member, devices_of, gather, refresh
+from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1 import memory_agent_pb2 as pb
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import InvalidArgument, NotFound, Reason

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tensoryard.errors import FailedPrecondition, Reason
-from tensoryard.profiles.environment import XPROF_ENVIRONMENT
+from tensoryard.profiles.jobs.environment import XPROF_ENVIRONMENT
 
 
 @contextmanager

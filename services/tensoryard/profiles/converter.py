@@ -13,16 +13,16 @@ from prometheus_client import Counter
 
 from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
 from tensoryard.errors import DataLoss, Error, Reason
-from tensoryard.profiles import sniff
-from tensoryard.profiles.catalog import Catalog, Manifest, StoredFile, trace_id_of
-from tensoryard.profiles.drafts import Drafts
-from tensoryard.profiles.flights import Check, Flights
-from tensoryard.profiles.intake import Intake
-from tensoryard.profiles.job import Checked, Job, Source, Task, Tools, events_file
-from tensoryard.profiles.pool import Pool
-from tensoryard.profiles.results import Result, Results
+from tensoryard.profiles.jobs.job import Checked, Job, Source, Task, Tools, events_file
+from tensoryard.profiles.jobs.pool import Pool
+from tensoryard.profiles.storage import sniff
+from tensoryard.profiles.storage.catalog import Catalog, Manifest, StoredFile, trace_id_of
+from tensoryard.profiles.storage.drafts import Drafts
+from tensoryard.profiles.storage.intake import Intake
+from tensoryard.profiles.storage.results import Result, Results
 from tensoryard.profiles.tools import Options, check_request
 from tensoryard.rpc.call import Call
+from tensoryard.rpc.single_flight import Check, Flights
 from tensoryard.store.blobs import check_digest
 from tensoryard.store.directory import DataDirectory
 from tensoryard.tracefiles import Format

@@ -11,9 +11,9 @@ from typing import Any
 from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
 from tensoryard.errors import InvalidArgument, Reason
 from tensoryard.profiles import limits
-from tensoryard.profiles.catalog import Catalog, Manifest, Policy
 from tensoryard.profiles.converter import Converter
-from tensoryard.profiles.pool import Pool
+from tensoryard.profiles.jobs.pool import Pool
+from tensoryard.profiles.storage.catalog import Catalog, Manifest, Policy
 from tensoryard.profiles.tools import Options
 from tensoryard.rpc.call import Call
 from tensoryard.rpc.server import Service

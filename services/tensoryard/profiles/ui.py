@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from tensoryard.rpc import owners
+from tensoryard.rpc.security import owners
 
 # Given a gs:// path, these would look for credentials at the cloud's metadata address.
 _CLOUD_CLIENTS = ("gcsfs", "google.auth", "google.cloud.storage")

@@ -15,9 +15,10 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 
 from tensoryard.errors import Error, FailedPrecondition, Reason, Unavailable
-from tensoryard.rpc import listeners, status
+from tensoryard.rpc import status
 from tensoryard.rpc.address import Address
 from tensoryard.rpc.cancellation import Cancellation
+from tensoryard.rpc.security import listeners
 from tensoryard.sizes import MiB
 
 M = TypeVar("M", bound=Message)

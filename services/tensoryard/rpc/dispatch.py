@@ -17,9 +17,9 @@ from prometheus_client import Counter, Gauge, Histogram
 from tensoryard import errors
 from tensoryard.errors import Reason
 from tensoryard.rpc import status
-from tensoryard.rpc.auth import Authenticator
 from tensoryard.rpc.call import Call
-from tensoryard.rpc.tokens import Access, Principal
+from tensoryard.rpc.security.auth import Authenticator
+from tensoryard.rpc.security.tokens import Access, Principal
 
 MAX_REQUEST_ID_LENGTH = 128
 

@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2
 from prometheus_client.registry import Collector
 
 from tensoryard.errors import Unauthenticated
-from tensoryard.rpc.auth import Authenticator
+from tensoryard.rpc.security.auth import Authenticator
 
 _Response = health_pb2.HealthCheckResponse
 

@@ -19,11 +19,12 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensoryard.errors import FailedPrecondition, Reason
-from tensoryard.rpc import logs, pages, private, tls
+from tensoryard.rpc import logs, pages, private
 from tensoryard.rpc.address import Address
-from tensoryard.rpc.auth import Authenticator
 from tensoryard.rpc.dispatch import Dispatcher
 from tensoryard.rpc.health import Health
+from tensoryard.rpc.security import tls
+from tensoryard.rpc.security.auth import Authenticator
 from tensoryard.sizes import MiB
 
 MAX_MESSAGE_BYTES = 64 * MiB

@@ -15,9 +15,10 @@ from blake3 import blake3
 
 from tensoryard import tracefiles
 from tensoryard.errors import Error, Reason, ResourceExhausted
-from tensoryard.profiles import limits, sniff
-from tensoryard.profiles.job import Source
+from tensoryard.profiles import limits
+from tensoryard.profiles.jobs.job import Source
 from tensoryard.profiles.readers import unpack
+from tensoryard.profiles.storage import sniff
 from tensoryard.sizes import MiB
 from tensoryard.tracefiles import HEAD_BYTES, Format
 

@@ -14,7 +14,6 @@ from msgspec import Raw, field
 from numpy.typing import NDArray
 
 from tensoryard.errors import InvalidArgument
-from tensoryard.profiles import sniff
 from tensoryard.profiles.analysis import losses, nesting
 from tensoryard.profiles.analysis.events import (
     MAX_SPAN_NS,
@@ -29,10 +28,11 @@ from tensoryard.profiles.analysis.events import (
     Track,
     device_role,
 )
-from tensoryard.profiles.job import Source
+from tensoryard.profiles.jobs.job import Source
 from tensoryard.profiles.readers import numbers, parts, unpack
 from tensoryard.profiles.readers.numbers import Scalar
 from tensoryard.profiles.readers.pieces import EXPORT, Document
+from tensoryard.profiles.storage import sniff
 
 STEP = re.compile(r"ProfilerStep ?#(\d{1,18})")
 

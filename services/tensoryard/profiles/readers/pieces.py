@@ -13,8 +13,9 @@ from typing import Generic, TypeVar
 import msgspec
 
 from tensoryard.errors import InvalidArgument
-from tensoryard.profiles import limits, sniff
+from tensoryard.profiles import limits
 from tensoryard.profiles.readers import repair
+from tensoryard.profiles.storage import sniff
 from tensoryard.sizes import KiB, format_size
 
 E = TypeVar("E")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensoryard import tracefiles
-from tensoryard.profiles import sniff
-from tensoryard.profiles.job import Source
+from tensoryard.profiles.jobs.job import Source
+from tensoryard.profiles.storage import sniff
 from tensoryard.sizes import KiB
 from tensoryard.tracefiles import GZIP_MAGIC, Format
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from tensoryard.api.profiles.v1.xspace_pb2 import XlaProgram, XSpace
-from tensoryard.profiles import sniff
+from tensoryard.profiles.storage import sniff
 
 
 def check(name: str, path: Path) -> None:

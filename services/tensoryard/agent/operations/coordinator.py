@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
-from tensoryard.agent import selection
-from tensoryard.agent.change import Change, results_of
-from tensoryard.agent.journal import Journal
-from tensoryard.agent.locks import Locks
-from tensoryard.agent.member import Check, Member, gather, lock_keys, refresh, title
-from tensoryard.agent.roster import Roster
+from tensoryard.agent.operations.change import Change, results_of
+from tensoryard.agent.operations.journal import Journal
+from tensoryard.agent.operations.locks import Locks
+from tensoryard.agent.workloads import selection
+from tensoryard.agent.workloads.member import Check, Member, gather, lock_keys, refresh, title
+from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1.link_pb2 import Begin, Command
 from tensoryard.api.memory.v1.memory_agent_pb2 import Result, Selector, Target
 from tensoryard.errors import Error, InvalidArgument, Reason

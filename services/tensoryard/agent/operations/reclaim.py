@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensoryard.agent import selection
-from tensoryard.agent.change import recall
-from tensoryard.agent.coordinator import Coordinator, Order
-from tensoryard.agent.member import Member, refresh
+from tensoryard.agent.operations.change import recall
+from tensoryard.agent.operations.coordinator import Coordinator, Order
+from tensoryard.agent.workloads import selection
+from tensoryard.agent.workloads.member import Member, refresh
 from tensoryard.api.memory.v1.memory_agent_pb2 import ReclaimRequest, ReclaimStep, Result, Target
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import Error, InvalidArgument, Reason, ResourceExhausted

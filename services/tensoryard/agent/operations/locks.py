@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from tensoryard.agent.member import Check
+from tensoryard.agent.workloads.member import Check
 
 
 class Locks:

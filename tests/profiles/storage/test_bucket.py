@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tensoryard import ProfilesClient, errors
-from tests.profiles.s3_server import s3 as s3
+from tests.profiles.storage.s3_server import s3 as s3
 from tests.profiles.traces import gpu_xplane, kineto
 from tests.servers import cli, running, wait_until
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from tensoryard.agent import metrics
-from tensoryard.agent.member import Check, Member, gather, title
+from tensoryard.agent.workloads.member import Check, Member, gather, title
 from tensoryard.api.memory.v1.link_pb2 import Begin, Command, Park, Reply
 from tensoryard.api.memory.v1.memory_agent_pb2 import Result
 

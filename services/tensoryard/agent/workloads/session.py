@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from tensoryard.agent.identity import Process
-from tensoryard.agent.member import title
+from tensoryard.agent.workloads.identity import Process
+from tensoryard.agent.workloads.member import title
 from tensoryard.api.memory.v1.link_pb2 import AgentFrame, Command, Ping, Reply, WorkloadFrame
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import DeadlineExceeded, Error, Reason, Unavailable

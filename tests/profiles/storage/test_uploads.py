@@ -13,7 +13,7 @@ from blake3 import blake3
 from tensoryard import ProfilesClient, errors
 from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
 from tensoryard.api.profiles.v1.profile_converter_pb2_grpc import ProfileConverterStub
-from tensoryard.profiles.sniff import sniff
+from tensoryard.profiles.storage.sniff import sniff
 from tensoryard.rpc import chunks
 from tensoryard.rpc.channel import Channel
 from tensoryard.sizes import GiB, KiB, MiB

@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 
 from tensoryard.errors import Error, Reason, ResourceExhausted
-from tensoryard.profiles import tasks
-from tensoryard.profiles.job import FAILURE_FILE, JOB_FILE, Failure, Job
+from tensoryard.profiles.jobs import tasks
+from tensoryard.profiles.jobs.job import FAILURE_FILE, JOB_FILE, Failure, Job
 
 _PR_SET_PDEATHSIG = 1
 _LIKELY_MODULES = ("readers.kineto", "analysis.summary", "outputs.xprof_tools")

@@ -26,7 +26,7 @@ from tensoryard.errors import (
     Reason,
     ResourceExhausted,
 )
-from tensoryard.profiles.job import Checked
+from tensoryard.profiles.jobs.job import Checked
 from tensoryard.rpc.call import Call
 from tensoryard.sizes import format_size
 from tensoryard.store.blobs import Blob, Blobs

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tensoryard.profiles import sniff, tools
-from tensoryard.profiles.job import (
+from tensoryard.profiles import tools
+from tensoryard.profiles.jobs.job import (
     SUMMARY_FILE,
     Checked,
     Header,
@@ -23,6 +23,7 @@ from tensoryard.profiles.job import (
     xspace_file,
 )
 from tensoryard.profiles.readers import unpack
+from tensoryard.profiles.storage import sniff
 from tensoryard.rpc import chunks
 from tensoryard.tracefiles import HEAD_BYTES, Format
 

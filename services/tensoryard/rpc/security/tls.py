@@ -6,7 +6,7 @@ from pathlib import Path
 import grpc
 
 from tensoryard.errors import Reason, Unauthenticated
-from tensoryard.rpc.reloading import Reloading
+from tensoryard.rpc.security.reloading import Reloading
 
 
 class ClientCa:

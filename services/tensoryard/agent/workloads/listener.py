@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tensoryard.agent import identity
-from tensoryard.agent.member import title
-from tensoryard.agent.names import Names
-from tensoryard.agent.roster import Roster
-from tensoryard.agent.session import Session
+from tensoryard.agent.workloads import identity
+from tensoryard.agent.workloads.member import title
+from tensoryard.agent.workloads.names import Names
+from tensoryard.agent.workloads.roster import Roster
+from tensoryard.agent.workloads.session import Session
 from tensoryard.api.memory.v1.link_pb2 import AgentFrame, WorkloadFrame
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import Error, FailedPrecondition, Reason

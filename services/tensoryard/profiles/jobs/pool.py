@@ -17,10 +17,10 @@ import msgspec
 from prometheus_client import Counter, Gauge, Histogram
 
 from tensoryard.errors import Error, Internal, Reason, ResourceExhausted, from_wire
-from tensoryard.profiles.environment import XPROF_ENVIRONMENT
-from tensoryard.profiles.flights import Check
-from tensoryard.profiles.job import FAILURE_FILE, JOB_FILE, Failure, Job
+from tensoryard.profiles.jobs.environment import XPROF_ENVIRONMENT
+from tensoryard.profiles.jobs.job import FAILURE_FILE, JOB_FILE, Failure, Job
 from tensoryard.rpc.dispatch import LATENCY_BUCKETS
+from tensoryard.rpc.single_flight import Check
 from tensoryard.sizes import KiB, format_size
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class _Worker:
     def __init__(self, scratch: Path) -> None:
         self.log = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tensoryard.profiles.worker"],
+            [sys.executable, "-P", "-m", "tensoryard.profiles.jobs.worker"],
             stdin=subprocess.PIPE,  # Its end tells the worker that we are gone.
             stdout=self.log,
             stderr=self.log,

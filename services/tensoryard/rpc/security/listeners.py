@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensoryard.errors import FailedPrecondition, Reason
-from tensoryard.rpc import owners
 from tensoryard.rpc.address import Address
+from tensoryard.rpc.security import owners
 
 # The metadata key of a `Listener.key`.
 KEY_HEADER = "tensoryard-client-key"

@@ -12,8 +12,8 @@ import msgspec
 from blake3 import blake3
 
 from tensoryard.errors import ResourceExhausted
-from tensoryard.profiles.catalog import Manifest
-from tensoryard.profiles.job import Header
+from tensoryard.profiles.jobs.job import Header
+from tensoryard.profiles.storage.catalog import Manifest
 from tensoryard.rpc.chunks import CHUNK_BYTES
 from tensoryard.store import atomic
 from tensoryard.store.cache import DiskCache

@@ -9,10 +9,11 @@ from blake3 import blake3
 
 from tensoryard import errors
 from tensoryard.errors import DataLoss, InvalidArgument, Reason
-from tensoryard.profiles import limits, sniff
-from tensoryard.profiles.catalog import Catalog
-from tensoryard.profiles.drafts import Drafts
-from tensoryard.profiles.job import Source
+from tensoryard.profiles import limits
+from tensoryard.profiles.jobs.job import Source
+from tensoryard.profiles.storage import sniff
+from tensoryard.profiles.storage.catalog import Catalog
+from tensoryard.profiles.storage.drafts import Drafts
 from tensoryard.rpc import chunks
 from tensoryard.store.blobs import check_digest
 from tensoryard.tracefiles import HEAD_BYTES, Format

@@ -14,13 +14,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from tensoryard.agent import identity
-from tensoryard.agent.checkpoint_driver import CheckpointDriver, State
 from tensoryard.agent.devices import Devices
-from tensoryard.agent.identity import Process
-from tensoryard.agent.member import Member
-from tensoryard.agent.names import Names
-from tensoryard.agent.roster import Roster
+from tensoryard.agent.workloads import identity
+from tensoryard.agent.workloads.checkpoint_driver import CheckpointDriver, State
+from tensoryard.agent.workloads.identity import Process
+from tensoryard.agent.workloads.member import Member
+from tensoryard.agent.workloads.names import Names
+from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1 import workload_pb2 as pb
 from tensoryard.api.memory.v1.link_pb2 import Begin, Command, Reply
 from tensoryard.errors import (

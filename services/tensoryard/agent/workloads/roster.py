@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 
-from tensoryard.agent.member import Check, Member, title
+from tensoryard.agent.workloads.member import Check, Member, title
 from tensoryard.api.memory.v1.memory_agent_pb2 import Snapshot, WatchResponse
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import AlreadyExists, Reason, ResourceExhausted

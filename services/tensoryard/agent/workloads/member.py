@@ -5,7 +5,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Protocol
 
-from tensoryard.agent.identity import Process
+from tensoryard.agent.workloads.identity import Process
 from tensoryard.api.memory.v1.link_pb2 import Command, Reply
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import Error, Reason

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from tensoryard import errors
-from tensoryard.profiles.job import Source
+from tensoryard.profiles.jobs.job import Source
 from tensoryard.profiles.readers import kineto as reader
 from tensoryard.profiles.readers import parts
 from tests.profiles.traces import allocation, as_pytorch_writes, event, kineto, launched, read, step

@@ -6,9 +6,9 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from tensoryard.agent import selection
-from tensoryard.agent.change import Change
-from tensoryard.agent.coordinator import Coordinator, Order, seconds, undoing
+from tensoryard.agent.operations.change import Change
+from tensoryard.agent.operations.coordinator import Coordinator, Order, seconds, undoing
+from tensoryard.agent.workloads import selection
 from tensoryard.api.memory.v1.memory_agent_pb2 import PreparePauseResponse, Result, Target
 from tensoryard.errors import Aborted, FailedPrecondition, Reason
 

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
-from tensoryard.agent.change import Change, recall
-from tensoryard.agent.identity import Process
-from tensoryard.agent.locks import Locks
-from tensoryard.agent.member import Member
-from tensoryard.agent.roster import Roster
+from tensoryard.agent.operations.change import Change, recall
+from tensoryard.agent.operations.locks import Locks
+from tensoryard.agent.workloads.identity import Process
+from tensoryard.agent.workloads.member import Member
+from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1.link_pb2 import Begin
 from tensoryard.errors import Error
 from tensoryard.store import atomic

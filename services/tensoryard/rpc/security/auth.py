@@ -9,10 +9,10 @@ from urllib.parse import unquote
 import grpc
 
 from tensoryard.errors import Reason, Unauthenticated
-from tensoryard.rpc import owners, tls
 from tensoryard.rpc.address import Address
-from tensoryard.rpc.listeners import KEY_HEADER
-from tensoryard.rpc.tokens import Principal, TokenFile
+from tensoryard.rpc.security import owners, tls
+from tensoryard.rpc.security.listeners import KEY_HEADER
+from tensoryard.rpc.security.tokens import Principal, TokenFile
 
 _OWN_USER = Principal()
 _KEY_LENGTH, _MAX_KEYS = 32, 4096

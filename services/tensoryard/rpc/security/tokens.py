@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensoryard.rpc.reloading import PartlyUsable, Reloading
+from tensoryard.rpc.security.reloading import PartlyUsable, Reloading
 
 _MIN_TOKEN_LENGTH = 16
 

@@ -1,0 +1,1 @@
+"""What is done to workloads: pauses, resumes, swaps and reclaims, all or nothing."""

@@ -1,0 +1,1 @@
+"""Who is here: the node's workloads, how they attach, and how they are chosen."""
