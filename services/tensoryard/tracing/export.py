@@ -24,6 +24,7 @@ from tensoryard.tracing.guards.ties import Ties
 from tensoryard.tracing.patterns import named_tensors
 from tensoryard.tracing.signature import Signature, Template
 from tensoryard.tracing.tasks import PLAIN, Task
+from tensoryard.tracing.trace import trace
 
 _PRECISIONS = {
     "highest": pb.MATMUL_PRECISION_HIGHEST,
@@ -211,7 +212,7 @@ def _export(
     free: set[tuple[int, int]],
     declared: dynamic.Declared,
 ) -> Exported:
-    traced, result = trace.trace(model, call, free, how.ops, how.autocast, how.task)
+    traced, result = trace(model, call, free, how.ops, how.autocast, how.task)
     nodes = {node.name: node for node in traced.graph.nodes}
     arguments, held, names = [], {}, {}
     for spec in traced.graph_signature.input_specs:
