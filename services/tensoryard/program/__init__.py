@@ -1,9 +1,6 @@
-"""From a torch module to a `Program` message, and from tensors to bytes and back.
+"""The wire format, which the client and the executor both import. It needs neither jax nor torchax.
 
-On the client, `signature` splits a call into tensors and everything else. `export` has `tracing`
-follow the module (or one of the `functions`) through that call, which must have no `side_effects`,
-and `encode` write the graph as nodes. Sizes that are declared `dynamic` become `expressions`. A
-`fingerprint` shows later changes to the module. On the executor, `validate` checks a message before
-anything is allocated for it, and `specialize` fixes its sizes for a call. Both sides use `tensors`.
-Nothing here imports jax or torchax.
+`tensors` turns tensors into bytes and back. `validate` checks a `Program` before anything is
+allocated for it, `specialize` fixes its dynamic sizes for a call, and `graph` reads its nodes.
+`decoding` checks a request to generate.
 """

@@ -25,7 +25,7 @@ from tensoryard.executor.compiler.lowerings.step import (
 from tensoryard.executor.compiler.repeats import without_repeats
 from tensoryard.executor.devices import arrays
 from tensoryard.program import validate
-from tensoryard.tracing.gradients import GRAD
+from tensoryard.program.graph import GRAD
 
 Values = dict[str, list[jax.Array]]
 Place = tuple[str, int]  # as in a `Reference`

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from tensoryard.api.executor.v1.program_pb2 import Node
-from tensoryard.client.executor.inspection.layers import operands
+from tensoryard.program.graph import operands
 
 
 @dataclass(frozen=True)
