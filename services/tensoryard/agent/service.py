@@ -1,10 +1,10 @@
 """Puts the agent together."""
 
 import resource
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import prometheus_client
@@ -23,6 +23,7 @@ from tensoryard.api.memory.v1 import memory_agent_pb2
 from tensoryard.rpc import link
 from tensoryard.rpc.server import Service
 from tensoryard.store.directory import open_directory
+from tensoryard.store.sweeper import Sweeper
 
 FORMAT_VERSION = 1
 
@@ -42,16 +43,16 @@ def open_service(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each workload
     roster, devices, names = Roster(), Devices(), Names(docker_socket, pod_logs_dir)
-    with (
-        open_directory(data_dir, "agent", FORMAT_VERSION) as directory,
-        Listener(roster, names, stuck_seconds).listening(socket or link.default_socket()),
-    ):
+    with ExitStack() as stack:
+        directory = stack.enter_context(open_directory(data_dir, "agent", FORMAT_VERSION))
+        listener = Listener(roster, names, stuck_seconds)
+        stack.enter_context(listener.listening(socket or link.default_socket()))
         coordinator = Coordinator(roster, Journal(directory, roster))
         preparations = Preparations(coordinator)
         checkpoints = Checkpoints(directory, roster, devices, names, allow_checkpoint)
         checkpoints.load()  # Even without the flag, what was paused must be resumable.
-        arguments = (roster, preparations, min(stuck_seconds / 5, 1.0))
-        threading.Thread(target=_keep_time, args=arguments, daemon=True).start()
+        keep_time = partial(_keep_time, roster, preparations)
+        stack.enter_context(Sweeper("clock", keep_time, min(stuck_seconds / 5, 1.0)))
         coordinator.journal.recover(coordinator.locks, stuck_seconds)
         prometheus_client.REGISTRY.register(NodeCollector(roster, devices))
         time.sleep(_REATTACH_SECONDS)
@@ -59,9 +60,7 @@ def open_service(
         yield Service(memory_agent_pb2.DESCRIPTOR.services_by_name["MemoryAgent"], servicer)
 
 
-def _keep_time(roster: Roster, preparations: Preparations, interval: float) -> None:
-    while True:
-        time.sleep(interval)
-        for member in roster.members():
-            member.tick()
-        preparations.expire(time.monotonic())
+def _keep_time(roster: Roster, preparations: Preparations) -> None:
+    for member in roster.members():
+        member.tick()
+    preparations.expire(time.monotonic())

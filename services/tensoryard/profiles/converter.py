@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -21,14 +22,15 @@ from tensoryard.profiles.storage.drafts import Drafts
 from tensoryard.profiles.storage.intake import Intake
 from tensoryard.profiles.storage.results import Result, Results
 from tensoryard.profiles.tools import Options, check_request
-from tensoryard.rpc.call import Call
-from tensoryard.rpc.single_flight import Check, Flights
+from tensoryard.rpc.call import Call, CancelCheck
+from tensoryard.rpc.single_flight import SingleFlight
 from tensoryard.store.blobs import check_digest
 from tensoryard.store.directory import DataDirectory
 from tensoryard.tracefiles import Format
 
 _UPLOADED = Counter("tensoryard_profiles_uploaded_bytes", "Accepted uploads' bytes.", ("format",))
 _LOOKUPS = Counter("tensoryard_profiles_cache_lookups", "Results asked for.", ("outcome",))
+_SHARED = Counter("tensoryard_profiles_shared_requests", "Calls that joined another's conversion.")
 
 
 class Converter:
@@ -38,7 +40,7 @@ class Converter:
         self._directory, self.catalog, self._pool = directory, catalog, pool
         self._results = Results(directory, cache_bytes)
         self._drafts = Drafts(directory, cache_bytes)
-        self._flights = Flights[Result]()
+        self._jobs = SingleFlight[Result]("job", on_join=_SHARED.inc)
 
     def owner(self, call: Call) -> str:
         return self._directory.home(call.principal).name
@@ -105,12 +107,10 @@ class Converter:
         result = self._results.open(manifest, job.result_file)
         _LOOKUPS.labels("hit" if result else "miss").inc()
         key = manifest.owner, manifest.position, job.result_file
-        return result or self._flights.share(
-            key, lambda check: self._compute(manifest, job, check), call
-        )
+        return result or self._jobs.run(partial(self._compute, manifest, job), call, key)
 
-    def _compute(self, manifest: Manifest, job: Job, check: Check) -> Result:
-        if result := self._results.open(manifest, job.result_file):  # A flight has just landed.
+    def _compute(self, manifest: Manifest, job: Job, check: CancelCheck) -> Result:
+        if result := self._results.open(manifest, job.result_file):  # The same job has just ended.
             return result
         # A folder for each job, so that neither another trace nor a killed worker's half-written
         # files can reach xprof's cache. What is worth keeping is linked in and out whole.

@@ -1,8 +1,6 @@
 """The ProfileConverter servicer: protos in, one call to `Converter`, protos out."""
 
-import logging
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,9 +18,8 @@ from tensoryard.rpc.server import Service
 from tensoryard.sizes import MiB
 from tensoryard.store.blobs import open_blobs
 from tensoryard.store.directory import open_directory
+from tensoryard.store.sweeper import Sweeper
 from tensoryard.tracefiles import Format
-
-_log = logging.getLogger(__name__)
 
 _FORMATS = {Format.XPLANE: pb.Trace.FORMAT_XPLANE, Format.KINETO: pb.Trace.FORMAT_KINETO}
 _PAGE_TOKEN = re.compile(r"([0-9]{1,20})-([0-9a-f]{32})")
@@ -50,26 +47,9 @@ def open_service(
         pool = Pool(directory.scratch, workers, worker_memory_bytes, worker_seconds)
         converter = Converter(directory, catalog, pool, disk_cache_bytes)
         converter.sweep()
-        with _sweeping(converter, min(_SWEEP_SECONDS, retention_seconds or _SWEEP_SECONDS)):
+        seconds = min(_SWEEP_SECONDS, retention_seconds or _SWEEP_SECONDS)
+        with Sweeper("traces", converter.sweep, seconds):
             yield Service(pb.DESCRIPTOR.services_by_name["ProfileConverter"], _Servicer(converter))
-
-
-@contextmanager
-def _sweeping(converter: Converter, seconds: float) -> Iterator[None]:
-    stopped = threading.Event()
-
-    def sweep() -> None:
-        while not stopped.wait(seconds):
-            try:
-                converter.sweep()
-            except Exception:
-                _log.exception("sweep failed")
-
-    threading.Thread(target=sweep, name="sweep", daemon=True).start()
-    try:
-        yield
-    finally:
-        stopped.set()
 
 
 class _Servicer:

@@ -8,6 +8,8 @@ import grpc
 
 from tensoryard.errors import Cancelled, DeadlineExceeded, Reason, Unavailable
 
+CancelCheck = Callable[[], None]  # raises once nobody waits for the result, as `Call.check` does
+
 _FOREVER_SECONDS = 365 * 86400.0
 
 

@@ -19,8 +19,8 @@ from prometheus_client import Counter, Gauge, Histogram
 from tensoryard.errors import Error, Internal, Reason, ResourceExhausted, from_wire
 from tensoryard.profiles.jobs.environment import XPROF_ENVIRONMENT
 from tensoryard.profiles.jobs.job import FAILURE_FILE, JOB_FILE, Failure, Job
+from tensoryard.rpc.call import CancelCheck
 from tensoryard.rpc.dispatch import LATENCY_BUCKETS
-from tensoryard.rpc.single_flight import Check
 from tensoryard.sizes import KiB, format_size
 
 _log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Pool:
         self._spare: _Worker | None = None  # touched only on that thread
         self._starter.submit(self._start_spare)
 
-    def run(self, job: Job, folder: Path, check: Check) -> Path:
+    def run(self, job: Job, folder: Path, check: CancelCheck) -> Path:
         """The file with the job's result. The worker is gone by the time this returns or raises."""
         (folder / JOB_FILE).write_bytes(msgspec.json.encode(job))
         with _WAITING.track_inprogress():
@@ -111,7 +111,7 @@ class Pool:
             spare.close()
         return _Worker(self._scratch)
 
-    def _supervise(self, process: subprocess.Popen[bytes], check: Check) -> int:
+    def _supervise(self, process: subprocess.Popen[bytes], check: CancelCheck) -> int:
         started = time.monotonic()
         while (status := process.poll()) is None:
             check()
