@@ -18,7 +18,7 @@ from tensoryard.executor.devices.hardware import Hardware
 from tensoryard.executor.devices.layout import Layout
 from tensoryard.executor.profiling import capture
 from tensoryard.executor.recent import Recent
-from tensoryard.executor.state.residency import MAX_RESIDENT, Residency, Tenant
+from tensoryard.executor.state.budget import MAX_RESIDENT, Residency, Tenant
 from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.workers import Workers
 from tensoryard.program import specialize, tensors, validate

@@ -19,11 +19,11 @@ from tensoryard.executor.generation.servicer import GenerationServicer
 from tensoryard.executor.profiling.servicer import InspectionServicer
 from tensoryard.executor.programs import Programs
 from tensoryard.executor.servicer import ExecutorServicer
-from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.budget import Residency
 from tensoryard.executor.state.sessions import Sessions
+from tensoryard.executor.state.snapshots import Snapshots
 from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.training.servicer import TrainingServicer
-from tensoryard.executor.training.snapshots import Snapshots
 from tensoryard.executor.training.trainers import Trainers
 from tensoryard.executor.tuning import tune_process
 from tensoryard.rpc.server import Service

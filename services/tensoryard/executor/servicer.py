@@ -13,7 +13,7 @@ from tensoryard.executor.compiler import interpreter
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.hardware import Hardware
 from tensoryard.executor.programs import Programs
-from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.budget import Residency
 from tensoryard.executor.state.sessions import Sessions
 from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.training.trainers import Trainers

@@ -6,7 +6,7 @@ SCRIPT = """
 import torch
 names = lambda: (hasattr(torch.ops.aten.all, "dimname"), hasattr(torch.ops.aten, "qr"))
 before = names()
-from tensoryard.executor import internals
+from tensoryard.executor.compiler import internals
 assert names() == before, "a placeholder outlived the import"
 assert internals.torchax_function("aten.mul.Tensor")(2, 3) == 6
 alpha = internals.Parameter("alpha", "number", keyword_only=True, required=False, default=1)

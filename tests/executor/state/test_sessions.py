@@ -5,7 +5,7 @@ import pytest
 
 from tensoryard import errors
 from tensoryard.executor.devices.layout import Layout
-from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.budget import Residency
 from tensoryard.executor.state.sessions import MAX_SESSIONS, Sessions
 from tests.executor.programs import floats, spec
 

@@ -12,8 +12,8 @@ import numpy as np
 from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.errors import Error, InvalidArgument, Reason, ResourceExhausted, first_line
 from tensoryard.executor.compiler import interpreter
+from tensoryard.executor.compiler.lowerings.context import Check, Compilation
 from tensoryard.executor.compiler.lowerings.layers.attention import blocked, kernels
-from tensoryard.executor.compiler.lowerings.step import Check, Compilation
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.layout import Compiled, Host, Layout, shard_bytes
 

@@ -13,8 +13,7 @@ from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.errors import Error, first_line
 from tensoryard.executor.compiler import arguments, remat
 from tensoryard.executor.compiler.lowerings import LOWERINGS, types
-from tensoryard.executor.compiler.lowerings.gradients import together
-from tensoryard.executor.compiler.lowerings.step import (
+from tensoryard.executor.compiler.lowerings.context import (
     Compilation,
     Flow,
     Step,
@@ -22,6 +21,7 @@ from tensoryard.executor.compiler.lowerings.step import (
     convert,
     is_float,
 )
+from tensoryard.executor.compiler.lowerings.gradients import together
 from tensoryard.executor.compiler.repeats import without_repeats
 from tensoryard.executor.devices import arrays
 from tensoryard.program import validate

@@ -15,7 +15,7 @@ from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
 from tensoryard.executor.compiler import interpreter
 from tensoryard.executor.compiler.executable import Executable, compile_function, seed_words
-from tensoryard.executor.compiler.lowerings.step import Check, Compilation
+from tensoryard.executor.compiler.lowerings.context import Check, Compilation
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.layout import AXES, Host, Layout
 from tensoryard.executor.generation import sampling

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
-from tensoryard.executor.compiler.lowerings.step import defaults_like
+from tensoryard.executor.compiler.lowerings.context import defaults_like
 
 _NEVER = np.float32(-np.inf)
 

@@ -19,7 +19,7 @@ from tensoryard.executor.generation.loop import MAX_BURST, Rows, Shape
 from tensoryard.executor.profiling import capture
 from tensoryard.executor.programs import Loaded, Programs
 from tensoryard.executor.recent import Recent
-from tensoryard.executor.state.residency import MAX_RESIDENT, Residency, Tenant
+from tensoryard.executor.state.budget import MAX_RESIDENT, Residency, Tenant
 from tensoryard.program import decoding, validate
 from tensoryard.rpc.call import Call
 

@@ -9,7 +9,7 @@ from tensoryard.executor import programs
 from tensoryard.executor.compiler import executable
 from tensoryard.executor.compiler.cache import Executables
 from tensoryard.executor.profiling import capture
-from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.budget import Residency
 from tensoryard.program import validate
 from tensoryard.rpc import chunks
 from tensoryard.rpc.call import Call

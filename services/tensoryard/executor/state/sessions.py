@@ -15,7 +15,7 @@ from tensoryard.api.executor.v1.program_pb2 import TensorSpec
 from tensoryard.errors import Reason, ResourceExhausted, StateLost
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.layout import Layout
-from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.budget import Residency
 from tensoryard.program import tensors, validate
 from tensoryard.rpc.call import Call
 from tensoryard.sizes import format_size

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.errors import InvalidArgument, Reason
-from tensoryard.executor.compiler.lowerings.step import working_type
+from tensoryard.executor.compiler.lowerings.context import working_type
 
 SLOTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 ROW_LENGTH = 8

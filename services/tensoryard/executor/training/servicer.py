@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.executor import exchange
 from tensoryard.executor.compiler.cache import Executables
+from tensoryard.executor.state import snapshot_file
 from tensoryard.executor.state.sessions import Sessions
-from tensoryard.executor.training import names, snapshot_file
-from tensoryard.executor.training.snapshots import Snapshots
+from tensoryard.executor.state.snapshots import Snapshots
+from tensoryard.executor.training import names
 from tensoryard.executor.training.steps import Step
 from tensoryard.executor.training.trainer import Trainer
 from tensoryard.executor.training.trainers import Trainers

@@ -15,11 +15,11 @@ from tensoryard.api.executor.v1.program_pb2 import DATA_TYPE_FLOAT64, TensorSpec
 from tensoryard.executor import programs
 from tensoryard.executor.compiler import executable, interpreter
 from tensoryard.executor.compiler.executable import Executable
-from tensoryard.executor.compiler.lowerings.step import Compilation, is_float
+from tensoryard.executor.compiler.lowerings.context import Compilation, is_float
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.layout import Layout
 from tensoryard.executor.recent import Recent
-from tensoryard.executor.state.residency import Tenant
+from tensoryard.executor.state.budget import Tenant
 from tensoryard.executor.training import names, optimizers
 from tensoryard.executor.training.optimizers import Rule
 from tensoryard.program import validate

@@ -22,7 +22,7 @@ from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.layout import Layout, shard_bytes
 from tensoryard.executor.profiling import capture
 from tensoryard.executor.recent import Recent
-from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state.budget import Residency
 from tensoryard.executor.training import names, optimizers
 from tensoryard.executor.training.optimizers import Rule
 from tensoryard.executor.training.steps import Plan, Step

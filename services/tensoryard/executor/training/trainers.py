@@ -23,10 +23,11 @@ from tensoryard.errors import (
 )
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.hardware import Hardware
-from tensoryard.executor.state.residency import Residency
+from tensoryard.executor.state import snapshot_file
+from tensoryard.executor.state.budget import Residency
+from tensoryard.executor.state.snapshots import Snapshots
 from tensoryard.executor.state.weights import Weights
-from tensoryard.executor.training import names, snapshot_file
-from tensoryard.executor.training.snapshots import Snapshots
+from tensoryard.executor.training import names
 from tensoryard.executor.training.trainer import Trainer
 from tensoryard.program import tensors, validate
 from tensoryard.rpc.call import Call

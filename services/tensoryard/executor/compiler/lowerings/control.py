@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from tensoryard.api.executor.v1.program_pb2 import Graph
 from tensoryard.executor.compiler.internals import Parameter
+from tensoryard.executor.compiler.lowerings.context import Step
 from tensoryard.executor.compiler.lowerings.gradients import without_gradient
 from tensoryard.executor.compiler.lowerings.registry import LOWERINGS, Lowering
-from tensoryard.executor.compiler.lowerings.step import Step
 
 # XLA cannot interrupt a run, so a loop that never ends would hold the device for good.
 MAX_ITERATIONS = 2**20

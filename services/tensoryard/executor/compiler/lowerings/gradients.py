@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from tensoryard.executor.compiler.lowerings.step import Unsupported, is_float
+from tensoryard.executor.compiler.lowerings.context import Unsupported, is_float
 
 
 @jax.custom_jvp

@@ -5,13 +5,19 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tensoryard.executor.compiler.lowerings.context import (
+    Step,
+    Unsupported,
+    convert,
+    is_float,
+    limits,
+)
 from tensoryard.executor.compiler.lowerings.gradients import (
     flat_where,
     sloped_like,
     without_gradient,
 )
 from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
-from tensoryard.executor.compiler.lowerings.step import Step, Unsupported, convert, is_float, limits
 
 
 def _checked(step: Step, x: Array, indices: list[Array | None]) -> tuple[Array, list[Any]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tensoryard.executor.compiler import arguments, internals
-from tensoryard.executor.compiler.lowerings.step import Step
+from tensoryard.executor.compiler.lowerings.context import Step
 
 F = TypeVar("F", bound=Callable[..., Any])
 

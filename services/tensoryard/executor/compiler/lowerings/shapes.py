@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tensoryard.executor.compiler.lowerings.gradients import sloped_like, without_gradient
-from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
-from tensoryard.executor.compiler.lowerings.step import (
+from tensoryard.executor.compiler.lowerings.context import (
     Step,
     Unsupported,
     convert,
     is_float,
     working_type,
 )
+from tensoryard.executor.compiler.lowerings.gradients import sloped_like, without_gradient
+from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
 
 _MAX_COUNTED_HERE = 2**18
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import jax.numpy as jnp
 
-from tensoryard.executor.compiler.lowerings.step import Unsupported, is_complex, is_float
+from tensoryard.executor.compiler.lowerings.context import Unsupported, is_complex, is_float
 
 
 def _names(text: str) -> frozenset[str]:

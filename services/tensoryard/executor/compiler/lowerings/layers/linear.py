@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tensoryard.executor.compiler.lowerings.context import Step, Unsupported, working_type
 from tensoryard.executor.compiler.lowerings.gradients import sloped_like
 from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import Step, Unsupported, working_type
 
 
 def _unrounded(product: Callable[..., Array], x: Array, y: Array) -> Array:

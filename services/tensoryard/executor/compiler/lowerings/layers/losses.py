@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tensoryard.executor.compiler.lowerings.context import Step
 from tensoryard.executor.compiler.lowerings.gradients import sloped_like
 from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import Step
 
 _NONE, _MEAN, _SUM = range(3)
 

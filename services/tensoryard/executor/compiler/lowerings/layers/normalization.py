@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tensoryard.executor.compiler.lowerings.context import Step
 from tensoryard.executor.compiler.lowerings.gradients import flat_where
 from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
-from tensoryard.executor.compiler.lowerings.step import Step
 
 Optional = Array | None
 

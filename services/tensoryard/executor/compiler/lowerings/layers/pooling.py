@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tensoryard.executor.compiler.lowerings.context import Step, is_float, limits, nan_where
 from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import Step, is_float, limits, nan_where
 
 
 def _each(values: list[int] | int, rank: int) -> list[int]:

@@ -9,9 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from tensoryard.executor.compiler.lowerings.context import Step, Unsupported, is_float
 from tensoryard.executor.compiler.lowerings.gradients import flat_where
 from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import Step, Unsupported, is_float
 
 Factors = list[float] | None
 

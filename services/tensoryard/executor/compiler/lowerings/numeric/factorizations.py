@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import linalg
 
+from tensoryard.executor.compiler.lowerings.context import Step, Unsupported, defaults_like
 from tensoryard.executor.compiler.lowerings.gradients import sloped_like, without_gradient
 from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import Step, Unsupported, defaults_like
 
 
 def _diagonal(x: Array) -> Array:

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tensoryard.executor.compiler.lowerings.gradients import flat_where, sloped_like
-from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
-from tensoryard.executor.compiler.lowerings.step import (
+from tensoryard.executor.compiler.lowerings.context import (
     Step,
     Unsupported,
     convert,
@@ -16,6 +14,8 @@ from tensoryard.executor.compiler.lowerings.step import (
     is_float,
     promoted,
 )
+from tensoryard.executor.compiler.lowerings.gradients import flat_where, sloped_like
+from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
 
 
 def _operands(step: Step, *args: Any) -> list[Any]:

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import (
+from tensoryard.executor.compiler.lowerings.context import (
     Step,
     Unsupported,
     convert,
@@ -17,6 +16,7 @@ from tensoryard.executor.compiler.lowerings.step import (
     is_float,
     working_type,
 )
+from tensoryard.executor.compiler.lowerings.registry import lowers
 
 _LARGEST_EXACT_RATE = 2**24
 

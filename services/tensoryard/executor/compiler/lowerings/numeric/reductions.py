@@ -7,16 +7,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tensoryard.executor.compiler.lowerings.gradients import flat_where
-from tensoryard.executor.compiler.lowerings.numeric.pointwise import magnitude
-from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import (
+from tensoryard.executor.compiler.lowerings.context import (
     Step,
     convert,
     is_complex,
     is_float,
     nan_where,
 )
+from tensoryard.executor.compiler.lowerings.gradients import flat_where
+from tensoryard.executor.compiler.lowerings.numeric.pointwise import magnitude
+from tensoryard.executor.compiler.lowerings.registry import lowers
 
 Dims = list[int] | int | None
 

@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
-from tensoryard.executor.compiler.lowerings.control import MAX_ITERATIONS
-from tensoryard.executor.compiler.lowerings.gradients import flat_where, without_gradient
-from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import (
+from tensoryard.executor.compiler.lowerings.context import (
     Step,
     Unsupported,
     convert,
     defaults_like,
     nan_where,
 )
+from tensoryard.executor.compiler.lowerings.control import MAX_ITERATIONS
+from tensoryard.executor.compiler.lowerings.gradients import flat_where, without_gradient
+from tensoryard.executor.compiler.lowerings.registry import lowers
 
 _TERMS = 40
 _FAR = 12.0  # from here on, Hankel's expansion is more exact than the power series

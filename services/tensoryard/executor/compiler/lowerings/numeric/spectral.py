@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tensoryard.executor.compiler.lowerings.context import Step, Unsupported, is_complex
 from tensoryard.executor.compiler.lowerings.gradients import sloped_like
 from tensoryard.executor.compiler.lowerings.numeric.pointwise import magnitude
 from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import Step, Unsupported, is_complex
 
 # By torch's number for a scaling (none, by the root of the size, by the size): numpy's name.
 _FORWARD = ("backward", "ortho", "forward")

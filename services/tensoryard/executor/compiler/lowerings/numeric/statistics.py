@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tensoryard.executor.compiler.lowerings.numeric.reductions import norm
-from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import (
+from tensoryard.executor.compiler.lowerings.context import (
     Step,
     Unsupported,
     convert,
@@ -17,6 +15,8 @@ from tensoryard.executor.compiler.lowerings.step import (
     nan_where,
     promoted,
 )
+from tensoryard.executor.compiler.lowerings.numeric.reductions import norm
+from tensoryard.executor.compiler.lowerings.registry import lowers
 
 
 def _sorted(x: Array, dim: int) -> tuple[Array, Array]:

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from tensoryard.executor.compiler.lowerings.context import Compilation, Step, Unsupported, is_float
 from tensoryard.executor.compiler.lowerings.layers.attention import blocked, kernels
 from tensoryard.executor.compiler.lowerings.layers.attention.problem import Operands, Options
 from tensoryard.executor.compiler.lowerings.registry import lowers
-from tensoryard.executor.compiler.lowerings.step import Compilation, Step, Unsupported, is_float
 from tensoryard.executor.devices.layout import AXES, Layout
 
 

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tensoryard.executor.compiler.lowerings.context import working_type
 from tensoryard.executor.compiler.lowerings.layers.attention.problem import Operands, Options
-from tensoryard.executor.compiler.lowerings.step import working_type
 
 T = TypeVar("T")
 

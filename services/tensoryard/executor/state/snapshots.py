@@ -18,7 +18,7 @@ from tensoryard.errors import (
     ResourceExhausted,
 )
 from tensoryard.executor.recent import Recent
-from tensoryard.executor.training import snapshot_file
+from tensoryard.executor.state import snapshot_file
 from tensoryard.executor.training.trainer import Trainer
 from tensoryard.program import tensors, validate
 from tensoryard.sizes import MiB, format_size
