@@ -17,8 +17,9 @@ class Locks:
     @contextmanager
     def holding(self, keys: Collection[str], check: Check) -> Iterator[None]:
         with self._changed:
-            while not self._changed.wait_for(lambda: self._held.isdisjoint(keys), 0.05):
-                check()
+            while not self._held.isdisjoint(keys):
+                self._changed.wait(0.05)
+                check()  # also when the turn has come: the caller may have just given up
             self._held.update(keys)
         try:
             yield
