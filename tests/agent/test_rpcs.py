@@ -15,7 +15,7 @@ def names(results):
 
 def test_a_reply_gives_states_bytes_and_phases_for_each_tag(node):
     job = node.puppet("job", tags=("weights",), size=8 * MiB)
-    job(f"fill('cache', {4 * MiB}, backup='none')")
+    job(f"fill('cache', {4 * MiB}, backup='none'); memory.on_resume(dict, 'cache')")
     (result,) = node.agent.pause("job", holder="me")
     cache, weights = result.report.tags
     assert (cache.freed_bytes, cache.copied_bytes, cache.discarded) == (4 * MiB, 0, True)
@@ -113,10 +113,10 @@ def test_a_name_cannot_be_taken_from_its_holder(node):
 
 def test_a_swap_does_both_or_neither(node):
     out, back = node.puppet("out"), node.puppet("back")
-    out("fill('cache', 4096, backup='none'); blocks.pop(); None")
+    out("fill('cache', 4096, backup='none'); blocks.pop(); memory.on_resume(dict, 'cache')")
     node.agent.pause("back")
     back("remove = memory.on_resume(lambda: 1 / 0)")
-    with refused("CALLBACK_FAILED", "back: .*The pause was undone, with cache zeroed"):
+    with refused("CALLBACK_FAILED", "back: .*The pause was undone, and on_resume reloaded cache"):
         node.agent.swap("out", "back", request_id="swap")
     assert node.states() == ["PAUSED", "ACTIVE"]
     assert out("intact()")
@@ -158,7 +158,7 @@ def test_watch_starts_from_a_snapshot_and_follows_every_change(node):
     job = node.puppet("job")
     events = node.agent.watch("job", timeout=60)
     assert [workload.claimed.name for workload in next(events).snapshot.workloads] == ["job"]
-    node.agent.pause("other"), node.agent.pause("job"), job("memory.resume(); None")
+    node.agent.pause("other"), node.agent.pause("job"), job("memory.resume(force=True)")
     node.wait_for("ACTIVE", which="job")
     job.stop()
     states = []

@@ -102,9 +102,18 @@ def test_values_can_be_fetched_and_views_made(tag):
     assert tensor[3:90:7].tolist() == expected[3:90:7].tolist()
     assert torch.equal(torch.empty_like(expected).copy_(tensor), expected)
     assert tensor.to("cpu", torch.float64).tolist() == expected.tolist()
+    assert f"{tensor[5]:x}" == f"{expected[5]:x}"
     assert weight.cpu().requires_grad
     assert (tensor.shape, len(tensor), tensor.is_contiguous()) == (expected.shape, MiB // 4, True)
     assert repr(tensor) == f"tensor(paused in {tag!r}, size=({MiB // 4},))"
+
+
+def test_a_paused_model_can_move_to_the_cpu_to_be_saved(tag, network, tmp_path):
+    model, expected = network
+    memory.adopt(model, tag)
+    memory.pause(tag)
+    loaded = with_torch(model.cpu().state_dict(), tmp_path / "saved")
+    torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
 
 
 def test_a_paused_cpu_model_can_be_copied(tag):

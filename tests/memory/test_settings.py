@@ -66,3 +66,14 @@ def test_sizes(text, size):
 def test_bad_sizes(text):
     with refused("BAD_REQUEST", "is not a size"):
         parse_size(text)
+
+
+def test_the_first_use_stops_nccl_from_registering_a_graphs_buffers():
+    code = """
+        import os
+        from tensoryard import memory
+        os.environ.pop("NCCL_GRAPH_REGISTER", None)
+        memory.stats()
+        print(os.environ["NCCL_GRAPH_REGISTER"])
+    """
+    assert run_python(code) == "0"

@@ -72,6 +72,7 @@ void work(ty_backup backup) {
   std::string name = "tag" + std::to_string(backup);
   const char* tag = name.c_str();
   CHECK(ty_define_tag(tag, backup) == TY_OK && ty_set_thread_tag(tag, 0) == TY_OK);
+  if (backup == TY_BACKUP_DISK) CHECK(ty_set_readonly(tag) == TY_OK);
   std::vector<Block> blocks;
   int paused = 0;
   for (int round = 0; round < kMostRounds; ++round) {

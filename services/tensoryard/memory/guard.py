@@ -47,10 +47,15 @@ def cover(tags: Collection[Tag]) -> None:
         _guarded.update({name: contextlib.ExitStack() for name in names})
     gpus = {row.tag for row in WORKLOAD.usage() if row.device != native.HOST} & names
     shared = os.environ.get("TENSORYARD_PRELOAD_TAG") if native.is_preloaded() else None
-    if shared in gpus:
-        _guarded[shared].enter_context(_free_blocks_taken())
     sparing = [tag for tag in tags if tag.discarded and tag.name in gpus]
-    found = instances.of(torch.Tensor, torch.UntypedStorage, *[torch.nn.Module] * bool(sparing))
+    kinds = (torch.Tensor, torch.UntypedStorage, torch.cuda.CUDAGraph)
+    found = instances.of(*kinds, *[torch.nn.Module] * bool(sparing))
+    # A workspace may be in these tags. The next matmul makes another, but a graph would not.
+    in_use = WORKLOAD.gate.held or any(isinstance(each, torch.cuda.CUDAGraph) for each in found)
+    if gpus and not in_use and torch.cuda.is_initialized():
+        torch_internals.free_cublas_workspaces()
+    if shared in gpus and torch.cuda.is_initialized():
+        _guarded[shared].enter_context(_free_blocks_taken())
     for tag in sparing:
         reloading.spare(tag, [each for each in found if isinstance(each, torch.nn.Module)])
     _guard_all(found, names)

@@ -20,11 +20,12 @@ from tensoryard.memory import paused, torch_internals
 
 # These touch no contents.
 _DESCRIBING = re.compile(
-    r"__(get|set|delete|len|hash|dir)__|_?is_\w+|new_(empty|zeros|ones|full)\w*|\w+_like|sym_\w+"
+    r"__(get|set|delete|len|hash|dir)__|_?is_(?!nonzero|all|any)\w+|new_(empty|zeros|ones|full)\w*|\w+_like|sym_\w+"
     r"|register_\w+|size|stride|dim|dim_order|ndimension|numel|nelement|element_size"
     r"|storage_offset|get_device|has_names|requires_grad_|retain_grad|detach_|data_ptr|result_type"
     r"|view|view_as|view_as_real|view_as_complex|as_strided|expand|expand_as|narrow|select|t"
     r"|transpose|permute|squeeze|unsqueeze|unflatten|split|chunk|unbind|diagonal"
+    r"|_has_compatible_shallow_copy_type"
 )
 # These give a view or a copy, and change nothing. Saving starts with one of them.
 _READING = re.compile(
@@ -34,10 +35,12 @@ _READING = re.compile(
 # These always copy, which on a GPU would take its memory back.
 _COPYING = re.compile(r"clone|__deepcopy__")
 # These give the contents to the host. So do `to` and `copy_`, if that is where they lead.
-_FETCHING = re.compile(r"cpu|item|tolist|__(float|int|bool|index|format)__")
+_FETCHING = re.compile(r"cpu|item|tolist|__(float|int|bool|index)__")
 _EXPORTING = re.compile(r"numpy|__array__")
 # These ask for a tensor's address in order to launch a kernel on it.
 _LAUNCHERS = ("triton", "torch._inductor")
+
+_WAIT = object()
 
 LOCK = threading.RLock()  # held while tensors and storages become paused or cease to be
 _originals: dict[type, type[torch.Tensor]] = {}  # by guarded class
@@ -108,7 +111,9 @@ def _handle(original: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, A
         entries = [entry for storage in storages if (entry := paused.STORAGES.get(storage))]
     if entries and all(entry.is_ours_to_reload for entry in entries):
         return call(*args)
-    if entries and name == "__repr__":
+    if entries and name == "__format__" and args[0].dim() == 0:
+        return format(args[0].item(), args[1])
+    if entries and name in ("__repr__", "__format__"):
         return f"tensor(paused in {entries[0].tag.name!r}, size={tuple(args[0].shape)})"
     if entries and (result := _without_memory(name, call, args, kwargs, storages)) is not _WAIT:
         guard(result)
@@ -119,9 +124,6 @@ def _handle(original: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, A
         for tensor in tensors_in([args, kwargs]):
             _unguard_if_resumed(tensor)
     return func(*args, **kwargs) if entries else call(*args)
-
-
-_WAIT = object()
 
 
 def _without_memory(

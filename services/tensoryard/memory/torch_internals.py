@@ -206,6 +206,12 @@ def is_module_call(code: object) -> bool:
     return code is torch.nn.Module._call_impl.__code__
 
 
+def free_cublas_workspaces() -> None:
+    import torch
+
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def release_pool(pool: "torch.cuda.MemPool", device: int) -> None:
     """Drops the pool's own hold on its segments, as its destructor would."""
     import torch

@@ -97,6 +97,8 @@ class Workload:
         with self._lock:
             if not self._started:
                 self.settings.update_from_environment()
+                # A graph whose buffers NCCL has registered can hang after a resume.
+                os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
                 self._started = True
                 if (name := os.environ.get("TENSORYARD_PRELOAD_TAG")) and native.is_preloaded():
                     self.define(name, None, None)
