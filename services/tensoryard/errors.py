@@ -79,7 +79,7 @@ class Error(Exception):
     """A refused or failed call. Its text names the cause and the remedy.
 
     Attributes:
-        code: The name of the gRPC status.
+        code: The name of the gRPC status, such as "NOT_FOUND".
         reason: A `Reason`, or a plain string from a newer server.
         metadata: Details for programs, such as sizes.
     """
@@ -189,6 +189,10 @@ class Unimplemented(Error):
 
 class StateLost(NotFound):
     """The executor no longer holds what a handle referred to."""
+
+
+class ProfileWarning(UserWarning):
+    """Issued by `ProfilesClient` for an answer that is partial, shortened or could mislead."""
 
 
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}

@@ -11,7 +11,11 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
 
 def parse_size(size: str | int) -> int:
-    """Reads "4096", "40GiB" or "1.5 GB". As in Kubernetes, G is 1000³ and Gi is 1024³."""
+    """Reads 4096, "40GiB" or "1.5 GB" as bytes. As in Kubernetes, G is 1000³ and Gi is 1024³.
+
+    Raises:
+        InvalidArgument: It is not a size.
+    """
     match = _SIZE.fullmatch(str(size).strip())
     if match is None:
         raise InvalidArgument(
@@ -23,6 +27,7 @@ def parse_size(size: str | int) -> int:
 
 
 def format_size(size: int) -> str:
+    """Writes a number of bytes in the largest binary unit that it fills, such as "1.5 GiB"."""
     for unit, scale in (("TiB", TiB), ("GiB", GiB), ("MiB", MiB), ("KiB", KiB)):
         if abs(size) >= scale:
             return f"{size / scale:.1f} {unit}"

@@ -3,8 +3,8 @@
 The client applies this to folders and the converter to archives, so that both pick the same files.
 """
 
-import codecs
 import enum
+import json
 import re
 import zlib
 from collections.abc import Callable, Iterable
@@ -19,6 +19,8 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 
 class Format(enum.StrEnum):
+    """What a file holds, as `identify` tells from its first bytes."""
+
     XPLANE = "xplane"
     KINETO = "kineto"
     ARCHIVE = "archive"
@@ -52,19 +54,8 @@ def plain_head(head: bytes) -> bytes:
     return head
 
 
-def text_encoding(head: bytes) -> str:
-    """JSON opens with ASCII, so zero bytes give away UTF-16 that has no byte order mark."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if head[1:2] == b"\0" else "utf-8"
-
-
 def text_of(head: bytes) -> str:
-    return head.decode(text_encoding(head), errors="replace")
+    return head.decode(json.detect_encoding(head), errors="replace")
 
 
 def choose(place: str, names: Iterable[str], read_head: Callable[[str], bytes]) -> list[str]:

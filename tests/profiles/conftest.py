@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 from tensoryard import ProfilesClient
-from tensoryard.client.profiles.client import ProfileWarning
+from tensoryard.errors import ProfileWarning
 from tests.servers import running
 
 _RECORD_JAX = """

@@ -226,7 +226,7 @@ def test_threads_and_forked_children_get_their_own_answers():
     code = """if True:
         import os, socket
         from concurrent.futures import ThreadPoolExecutor
-        from tensoryard.rpc import owners
+        from tensoryard.rpc.security import owners
 
         def agree(_):
             with socket.create_server(("127.0.0.1", 0)) as server:

@@ -49,6 +49,8 @@ _PANEL = {"rich_help_panel": "Credentials"}
 
 @dataclass(frozen=True)
 class CredentialFlags:
+    """The flags with which every client command proves who it is, and trusts its server."""
+
     token: Annotated[str | None, flag("--token", "The bearer token.", **_PANEL)] = None
     ca: Annotated[Path | None, flag("--ca", "Trust this CA, and use TLS.", **_PANEL)] = None
     client_cert: Annotated[

@@ -23,6 +23,8 @@ _SELECT = {"rich_help_panel": "Selecting"}
 
 @dataclass(frozen=True)
 class AgentFlags(CredentialFlags):
+    """The flags with which every `memory` command reaches the agent and prints its reply."""
+
     agent: Annotated[str | None, flag("--agent", "HOST:PORT. Default: 127.0.0.1:7401.")] = None
     timeout: Annotated[float | None, flag("--timeout", "The deadline, in seconds.", min=0)] = None
     as_json: AsJson = False
@@ -43,6 +45,8 @@ class AgentFlags(CredentialFlags):
 
 @dataclass(frozen=True)
 class Selection:
+    """The flags with which a `memory` command chooses workloads."""
+
     name: Annotated[str, typer.Argument(help="A workload's name.", show_default=False)] = ""
     workload_id: Annotated[str, flag("--workload-id", "A workload's id.", **_SELECT)] = ""
     pid: Annotated[int, flag("--pid", "A process.", min=0, max=2**31, **_SELECT)] = 0

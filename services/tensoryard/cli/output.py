@@ -17,24 +17,21 @@ def printable(text: str) -> str:
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A heading that starts with ">" aligns right, and one with "~" is cut to fit a terminal."""
-    from rich.cells import cell_len, set_cell_size
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
 
-    lines = [[column.lstrip(">~") for column in columns]]
-    lines += [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
-    terminal = sys.stdout.isatty()
-    for index, column in enumerate(columns):
-        if terminal and column.startswith("~"):
-            excess = sum(widths) + 2 * len(widths) - shutil.get_terminal_size().columns
-            widths[index] = min(widths[index], max(20, widths[index] - excess))
-
-    def fit(cell: str, column: str, width: int) -> str:
-        if (room := width - cell_len(cell)) < 0:
-            return set_cell_size(cell, width - 3) + "..."
-        return " " * room + cell if column.startswith(">") else cell + " " * room
-
-    for line in lines:
-        print("  ".join(map(fit, line, columns, widths)).rstrip())
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        side: Any = "right" if column[0] == ">" else "left"
+        table.add_column(Text(column.lstrip(">~")), justify=side, no_wrap=column[0] != "~")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell)), no_wrap=True) for cell in row))
+    # At 80 columns the figures still fit whole. A pipe gets every name whole too.
+    cuts = sys.stdout.isatty() and any(column[0] == "~" for column in columns)
+    width = max(80, shutil.get_terminal_size().columns) if cuts else 2**31
+    for line in Console(width=width, force_terminal=False).render_lines(table, pad=False):
+        print("".join(part.text for part in line).rstrip())
 
 
 def print_json(message: "Message", indent: int | None = 2) -> None:

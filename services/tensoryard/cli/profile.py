@@ -19,7 +19,7 @@ from tensoryard import extras
 from tensoryard.cli.flags import AsJson, CredentialFlags, flag, with_flag_groups
 from tensoryard.cli.output import print_json, print_table, printable
 from tensoryard.cli.profile_text import print_diff, print_summary, warn
-from tensoryard.errors import Internal, InvalidArgument, Reason
+from tensoryard.errors import Internal, InvalidArgument, ProfileWarning, Reason
 from tensoryard.rpc.address import DEFAULT_PORTS
 from tensoryard.sizes import format_size
 
@@ -61,6 +61,8 @@ Grouping = enum.StrEnum("Grouping", ["program", "category", "provenance"])
 
 @dataclass(frozen=True)
 class ConvertFlags:
+    """The flags of `profile convert` that become `ConvertOptions`."""
+
     encoding: Annotated[
         Encoding | None, flag("--encoding", "Write a table as JSON rows or as CSV.")
     ] = None
@@ -317,7 +319,7 @@ def delete(
 
 
 def _connect(address: str | None, credentials: CredentialFlags) -> "ProfilesClient":
-    from tensoryard.client.profiles.client import ProfilesClient, ProfileWarning
+    from tensoryard.client.profiles.client import ProfilesClient
 
     warnings.simplefilter("ignore", ProfileWarning)  # Each command prints them its own way.
     return ProfilesClient(address, **credentials.as_keywords())

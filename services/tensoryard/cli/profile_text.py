@@ -13,7 +13,7 @@ from tensoryard.sizes import format_size
 
 if TYPE_CHECKING:
     from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
-    from tensoryard.client.profiles.diff import Change, Diff
+    from tensoryard.client.profiles.diff import Delta, Diff
 
 _MAX_RANK_ROWS = 16
 _MAX_LAUNCHER_LENGTH = 32
@@ -96,7 +96,7 @@ def _launcher(kernel: "pb.Ranking") -> str:
     return name if len(name) <= _MAX_LAUNCHER_LENGTH else f"...{name[3 - _MAX_LAUNCHER_LENGTH :]}"
 
 
-def _change(change: "Change") -> tuple[str, ...]:
+def _change(change: "Delta") -> tuple[str, ...]:
     delta = ("-" if change.delta_us < 0 else "+") + _time(abs(change.delta_us))
     percent = "new" if math.isinf(change.percent) else f"{change.percent:+.1f}%"
     return delta, percent, _time(change.before_us), _time(change.after_us), change.name

@@ -14,14 +14,14 @@ from prometheus_client import Counter
 
 from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
 from tensoryard.errors import DataLoss, Error, Reason
-from tensoryard.profiles.jobs.job import Checked, Job, Source, Task, Tools, events_file
+from tensoryard.profiles.jobs.job import Checked, Job, JobKind, Source, Tools, events_file
 from tensoryard.profiles.jobs.pool import Pool
 from tensoryard.profiles.storage import sniff
 from tensoryard.profiles.storage.catalog import Catalog, Manifest, StoredFile, trace_id_of
 from tensoryard.profiles.storage.drafts import Drafts
 from tensoryard.profiles.storage.intake import Intake
 from tensoryard.profiles.storage.results import Result, Results
-from tensoryard.profiles.tools import Options, check_request
+from tensoryard.profiles.tools import ToolOptions, check_request
 from tensoryard.rpc.call import Call, CancelCheck
 from tensoryard.rpc.single_flight import SingleFlight
 from tensoryard.store.blobs import check_digest
@@ -34,6 +34,8 @@ _SHARED = Counter("tensoryard_profiles_shared_requests", "Calls that joined anot
 
 
 class Converter:
+    """Stores traces and answers questions about them. The servicer calls it for each RPC."""
+
     def __init__(
         self, directory: DataDirectory, catalog: Catalog, pool: Pool, cache_bytes: int
     ) -> None:
@@ -66,13 +68,13 @@ class Converter:
                 return manifest
             if not self.catalog.is_remote:
                 threading.Thread(target=_flush, args=[sources], name="flush", daemon=True).start()
-            result = Result(self._pool.run(Job(Task.CHECK, None, sources), folder, call.check))
+            result = Result(self._pool.run(Job(JobKind.CHECK, None, sources), folder, call.check))
             checked = msgspec.json.decode(result.read(), type=Checked)
             size = sum(Path(source.path).stat().st_size for source in checked.sources)
             intake.reserve(size)
             call.check()
             manifest = self.catalog.add(owner, trace_id, checked)
-            job = Job(Task.CHECK, checked.format, checked.sources)
+            job = Job(JobKind.CHECK, checked.format, checked.sources)
             self._keep(manifest, job.by_products(), folder)
         _UPLOADED.labels(manifest.format).inc(size)
         return manifest
@@ -89,18 +91,18 @@ class Converter:
 
     def tools(self, trace_id: str, call: Call) -> Tools:
         manifest = self.catalog.get(self.owner(call), trace_id)
-        result = self._answer(manifest, _job(Task.TOOLS, manifest), call)
+        result = self._answer(manifest, _job(JobKind.TOOLS, manifest), call)
         return msgspec.json.decode(result.read(), type=Tools)
 
-    def convert(self, trace_id: str, tool: str, options: Options, call: Call) -> Result:
+    def convert(self, trace_id: str, tool: str, options: ToolOptions, call: Call) -> Result:
         manifest = self.catalog.get(self.owner(call), trace_id)
         options = check_request(tool, options, manifest.format, len(manifest.files))
-        job = msgspec.structs.replace(_job(Task.CONVERT, manifest), tool=tool, options=options)
+        job = msgspec.structs.replace(_job(JobKind.CONVERT, manifest), tool=tool, options=options)
         return self._answer(manifest, job, call)
 
     def summary(self, trace_id: str, call: Call) -> pb.Summary:
         manifest = self.catalog.get(self.owner(call), trace_id)
-        result = self._answer(manifest, _job(Task.SUMMARIZE, manifest), call)
+        result = self._answer(manifest, _job(JobKind.SUMMARIZE, manifest), call)
         return pb.Summary.FromString(result.read())
 
     def _answer(self, manifest: Manifest, job: Job, call: Call) -> Result:
@@ -173,7 +175,7 @@ def _flush(sources: Sequence[Source]) -> None:
             os.fsync(file.fileno())
 
 
-def _job(task: Task, manifest: Manifest) -> Job:
+def _job(task: JobKind, manifest: Manifest) -> Job:
     return Job(task, manifest.format, tuple(Source(f.name, f.digest) for f in manifest.files))
 
 

@@ -12,7 +12,7 @@ from tensoryard.profiles import limits
 from tensoryard.profiles.converter import Converter
 from tensoryard.profiles.jobs.pool import Pool
 from tensoryard.profiles.storage.catalog import Catalog, Manifest, Policy
-from tensoryard.profiles.tools import Options
+from tensoryard.profiles.tools import ToolOptions
 from tensoryard.rpc.call import Call
 from tensoryard.rpc.server import Service
 from tensoryard.sizes import MiB
@@ -49,10 +49,14 @@ def open_service(
         converter.sweep()
         seconds = min(_SWEEP_SECONDS, retention_seconds or _SWEEP_SECONDS)
         with Sweeper("traces", converter.sweep, seconds):
-            yield Service(pb.DESCRIPTOR.services_by_name["ProfileConverter"], _Servicer(converter))
+            yield Service(
+                pb.DESCRIPTOR.services_by_name["ProfileConverter"], _ConverterServicer(converter)
+            )
 
 
-class _Servicer:
+class _ConverterServicer:
+    """Translates the ProfileConverter's RPCs into calls to `Converter` and its `Catalog`."""
+
     def __init__(self, converter: Converter) -> None:
         self._converter, self._catalog = converter, converter.catalog
 
@@ -154,7 +158,7 @@ def _shorten(summary: pb.Summary, asked: int) -> None:
         )
 
 
-def _options(message: pb.ConvertOptions) -> Options:
+def _options(message: pb.ConvertOptions) -> ToolOptions:
     values: dict[str, Any] = {}
     for field, value in message.ListFields():
         if field.enum_type and value not in field.enum_type.values_by_number:
@@ -163,7 +167,7 @@ def _options(message: pb.ConvertOptions) -> Options:
             )
         name = field.enum_type and field.enum_type.values_by_number[value].name
         values[field.name] = name.partition("_")[2].lower() if name else value
-    return Options(**values)
+    return ToolOptions(**values)
 
 
 def _position(page_token: str) -> tuple[int, str]:

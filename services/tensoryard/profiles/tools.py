@@ -9,7 +9,7 @@ from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason
 from tensoryard.tracefiles import Format
 
 
-class Options(msgspec.Struct, frozen=True, omit_defaults=True):
+class ToolOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     """`ConvertOptions`, with enums by their names in lower case."""
 
     file_index: int | None = None
@@ -25,6 +25,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Tool(NamedTuple):
+    """What one tool accepts, against which `check_request` checks a Convert."""
+
     options: tuple[str, ...] = ()
     # Those without would mislead on a PyTorch trace, or need the HLO that it lacks.
     for_pytorch: bool = False
@@ -69,7 +71,7 @@ def names_for(kind: Format) -> list[str]:
     return [name for name, tool in TOOLS.items() if tool.for_pytorch or kind != Format.KINETO]
 
 
-def check_request(name: str, options: Options, kind: Format, files: int) -> Options:
+def check_request(name: str, options: ToolOptions, kind: Format, files: int) -> ToolOptions:
     """Refuses a request that no worker could answer, and returns its options in a standard form."""
     if name not in names_for(kind):
         problem = f"There is no tool {name[:80]!r}."

@@ -7,7 +7,7 @@ from tensoryard.errors import Cancelled, Reason
 
 
 class Cancellation:
-    """Passed to each of a series of calls. `cancel` ends the current one, and refuses the rest."""
+    """Lets a client stop a series of calls: `cancel` ends the current one and refuses the rest."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

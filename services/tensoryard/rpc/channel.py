@@ -42,7 +42,15 @@ _OPTIONS = (
 
 
 class Credentials(TypedDict, total=False):
-    """What a client proves and trusts. Each defaults to its `TENSORYARD_*` variable."""
+    """What a client proves and trusts. Each defaults to its `TENSORYARD_*` variable.
+
+    Attributes:
+        token: The bearer token.
+        ca: A PEM file with the CA that signed the server's certificate.
+        client_cert: A PEM file with the client's certificate, for mutual TLS.
+        client_key: A PEM file with that certificate's key.
+        server_name: The name in the server's certificate, if it differs from the address.
+    """
 
     token: str | None
     ca: str | Path | None

@@ -74,6 +74,8 @@ class Dispatcher:
 
 
 class _Rpc:
+    """The gRPC handler of one method, which `Dispatcher` builds and which takes every step."""
+
     def __init__(
         self,
         dispatcher: Dispatcher,

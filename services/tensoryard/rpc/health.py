@@ -8,6 +8,8 @@ from grpc_health.v1 import health, health_pb2
 
 
 class Health(health.HealthServicer):
+    """The health service that `serve` adds to every server, and drains at shutdown."""
+
     def __init__(self, service_name: str) -> None:
         super().__init__()
         self.set(service_name, health_pb2.HealthCheckResponse.SERVING)

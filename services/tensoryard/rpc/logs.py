@@ -8,6 +8,8 @@ _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
 class _Formatter(logging.Formatter):
+    """Writes a server's log record as one line of JSON or of text."""
+
     def __init__(self, service: str, as_json: bool) -> None:
         super().__init__()
         self._service, self._as_json = service, as_json

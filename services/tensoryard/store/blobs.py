@@ -30,13 +30,18 @@ def check_digest(digest: str) -> str:
 
 
 class Blob(NamedTuple):
+    """One entry in the listing that `Blobs.under` gives."""
+
     key: str
     size: int
     modified: float  # in seconds since 1970
 
 
 class Blobs:
-    """A missing key raises FileNotFoundError, and a bucket that does not answer `Unavailable`."""
+    """Bytes by key in an fsspec file system, where the converter keeps its traces.
+
+    A missing key raises FileNotFoundError, and a bucket that does not answer `Unavailable`.
+    """
 
     shared = True  # whether other processes may be writing
 
@@ -107,7 +112,7 @@ class Blobs:
 
 
 class _LocalBlobs(Blobs):
-    """fsspec's own local writes are neither atomic nor synced."""
+    """Blobs in the data directory. fsspec's own local writes are neither atomic nor synced."""
 
     shared = False
 

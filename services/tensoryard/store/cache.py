@@ -22,24 +22,29 @@ _BLOCK_BYTES = 4 * KiB  # the least that a file is charged, so that their number
 
 
 @dataclass
-class _Entry:
+class _CachedFile:
+    """What `DiskCache` knows of one file."""
+
     size: int
     used_at: float
     writing: bool = False
 
 
 class DiskCache:
-    """Holds up to `capacity_bytes` in all, and `quota_bytes` for each principal."""
+    """The executor's weights and executables, or the converter's results, on local disk.
+
+    It holds up to `capacity_bytes` in all, and `quota_bytes` for each principal.
+    """
 
     def __init__(self, directory: DataDirectory, capacity_bytes: int, quota_bytes: int) -> None:
         self._directory = directory
         self._capacity_bytes, self._quota_bytes = capacity_bytes, quota_bytes
         self._lock = threading.RLock()
-        self._entries = OrderedDict[Path, _Entry]()  # the longest unused first
+        self._entries = OrderedDict[Path, _CachedFile]()  # the longest unused first
         self._used = Counter[str]()  # by principal's folder
         found = [(path, path.stat()) for path in directory.root.glob("principals/*/*/*")]
         for path, status in sorted(found, key=lambda pair: pair[1].st_mtime_ns):
-            self._record(path, _Entry(max(status.st_size, _BLOCK_BYTES), -1.0))
+            self._record(path, _CachedFile(max(status.st_size, _BLOCK_BYTES), -1.0))
         while self.used_bytes() > capacity_bytes:
             self.remove(next(iter(self._entries)))
 
@@ -96,7 +101,7 @@ class DiskCache:
             for victim in self._victims(path, size - (known.size if known else 0), spare_since):
                 self.remove(victim)
             atomic.make_folder(path.parent)
-            self._record(path, _Entry(size, time.monotonic(), writing=True))
+            self._record(path, _CachedFile(size, time.monotonic(), writing=True))
             return True
 
     def settle(self, path: Path, target: Path | None = None) -> None:
@@ -107,7 +112,9 @@ class DiskCache:
                 if target:
                     atomic.make_folder(target.parent)
                     path = path.replace(target)
-                self._record(path, _Entry(max(path.stat().st_size, _BLOCK_BYTES), time.monotonic()))
+                self._record(
+                    path, _CachedFile(max(path.stat().st_size, _BLOCK_BYTES), time.monotonic())
+                )
 
     def remove(self, path: Path) -> None:
         with self._lock:
@@ -137,7 +144,7 @@ class DiskCache:
             raise _full("the disk cache", self._capacity_bytes, "--disk-cache")
         return victims
 
-    def _record(self, path: Path, entry: _Entry) -> None:
+    def _record(self, path: Path, entry: _CachedFile) -> None:
         self._forget(path)
         self._entries[path] = entry
         self._used[_owner(path)] += entry.size

@@ -16,6 +16,8 @@ from tensoryard.store import atomic
 
 @dataclass(frozen=True)
 class DataDirectory:
+    """The paths in a service's `--data-dir`, which `open_directory` has locked for it."""
+
     root: Path
 
     @property

@@ -9,8 +9,8 @@ import warnings
 import pytest
 
 from tensoryard import errors
-from tensoryard.client.profiles.client import ProfileWarning
 from tensoryard.client.profiles.diff import Diff, Side
+from tensoryard.errors import ProfileWarning
 from tests.profiles.traces import (
     event,
     gpu_xplane,

@@ -20,6 +20,8 @@ _SECURITY = {"rich_help_panel": "Security"}
 
 @dataclass(frozen=True)
 class ServerFlags:
+    """The flags that every `serve` command takes, from which `start` makes `ServerOptions`."""
+
     listen: Annotated[
         str | None, flag("--listen", "HOST:PORT or unix:PATH. Default: loopback, 7401 to 7403.")
     ] = None

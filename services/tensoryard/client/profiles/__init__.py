@@ -1,1 +1,1 @@
-"""The client of the profile converter, with its diffs and its report."""
+"""`client` calls the converter. Files go up by `upload`, and come back as a `report` or `diff`."""

@@ -10,23 +10,20 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 
 from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
 from tensoryard.client.process import open_channel
-from tensoryard.client.profiles import upload as profile_upload
 from tensoryard.client.profiles.diff import Diff, Side
 from tensoryard.client.profiles.report import Report
-from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.client.profiles.upload import upload_profile
+from tensoryard.errors import InvalidArgument, ProfileWarning, Reason
 from tensoryard.rpc.channel import Credentials
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["ProfileConverter"]
 
 _MAX_ROWS = 1000
-
-
-class ProfileWarning(UserWarning):
-    """One of an answer's `warnings`: it is partial, shortened or otherwise could mislead."""
+_UINT32_MAX = 2**32 - 1
 
 
 class ConvertOptions(TypedDict, total=False):
-    """The fields of the `ConvertOptions` message, which explains each."""
+    """The keywords of `ProfilesClient.convert`. The message of the same name explains each."""
 
     file_index: int | None
     module: str | None
@@ -42,22 +39,33 @@ class ConvertOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ToolData:
-    """One tool's result. `warnings` say what it leaves out."""
+    """One tool's result, as `ProfilesClient.convert` returns it.
+
+    Attributes:
+        data: The result itself.
+        content_type: Its media type, such as "application/json".
+        warnings: What it leaves out.
+    """
 
     data: bytes = field(repr=False)
     content_type: str
     warnings: tuple[str, ...]
 
     def json(self) -> Any:
+        """Parses `data`, for a tool whose result is JSON."""
         return json.loads(self.data)
 
 
 class ProfilesClient:
     """Uploads traces, and asks for their summaries and XProf tool data.
 
-    With no address it uses `TENSORYARD_PROFILES`, or else starts a private converter whose traces
-    go when the client closes. Each `trace` is what `upload` returned, or its id. Each `timeout`
-    is in seconds. Each of an answer's `warnings` is also issued as a `ProfileWarning`.
+    In every method, `trace` is what `upload` returned or its id, and `timeout` is in seconds.
+    Each of an answer's `warnings` is also issued as a `tensoryard.errors.ProfileWarning`.
+
+    Args:
+        address: The converter's HOST:PORT or unix:PATH. The default is `TENSORYARD_PROFILES`, or
+            else a private converter whose traces go when the client closes.
+        **credentials: `token`, `ca`, `client_cert` and the other fields of `Credentials`.
     """
 
     def __init__(self, address: str | None = None, **credentials: Unpack[Credentials]) -> None:
@@ -69,12 +77,12 @@ class ProfilesClient:
 
         Nothing is sent twice: a stored trace is skipped, and an interrupted upload resumes.
         """
-        return profile_upload.upload(self._channel, paths, timeout)
+        return upload_profile(self._channel, paths, timeout)
 
     def summary(
         self, trace: pb.Trace | str, top: int = 10, *, timeout: float | None = None
     ) -> pb.Summary:
-        """The verdict, the steps, and the `top` longest kernels and ops (at most 1000)."""
+        """Returns the verdict, the steps, and the `top` longest kernels and ops (1000 at most)."""
         if top < 1:
             raise InvalidArgument(Reason.BAD_REQUEST, f"top is {top}. Ask for 1 row or more.")
         summary = self._summary(trace, top, timeout)
@@ -82,7 +90,7 @@ class ProfilesClient:
         return summary
 
     def tools(self, trace: pb.Trace | str, *, timeout: float | None = None) -> pb.ListToolsResponse:
-        """The `tools` that have data for this trace, and its HLO `modules`."""
+        """Returns the `tools` that have data for this trace, and its HLO `modules`."""
         request = pb.ListToolsRequest(trace_id=_id(trace))
         return self._channel.call(request, pb.ListToolsResponse, timeout)
 
@@ -94,7 +102,12 @@ class ProfilesClient:
         timeout: float | None = None,
         **options: Unpack[ConvertOptions],
     ) -> ToolData:
-        """One tool's data, in XProf's own format unless `encoding` is "rows" or "csv"."""
+        """Returns one tool's data, in XProf's own format unless `encoding` is "rows" or "csv".
+
+        Args:
+            tool: One of the names that `tools` gives.
+            **options: The fields of `ConvertOptions`.
+        """
         result = self._convert(trace, tool, options, timeout)
         _warn(result.warnings)
         return result
@@ -108,7 +121,13 @@ class ProfilesClient:
         end_ms: float | None = None,
         timeout: float | None = None,
     ) -> Report:
-        """An HTML page that works offline and shows in Jupyter. Options narrow its timeline."""
+        """Returns an HTML page that works offline and shows in Jupyter.
+
+        Args:
+            file_index: The one file, counted from 0, that its timeline shows. The default is all.
+            start_ms: Where its timeline starts.
+            end_ms: Where its timeline ends.
+        """
         part = ConvertOptions(file_index=file_index, start_ms=start_ms, end_ms=end_ms)
         timeline = self._convert(trace, "timeline", part, timeout)
         report = Report.of(
@@ -123,7 +142,7 @@ class ProfilesClient:
     def diff(
         self, before: pb.Trace | str, after: pb.Trace | str, *, timeout: float | None = None
     ) -> Diff:
-        """What got slower from one trace to another."""
+        """Returns what got slower from the trace `before` to the trace `after`."""
 
         def side(trace: pb.Trace | str) -> Side:
             summary = self._summary(trace, 1, timeout)
@@ -136,7 +155,7 @@ class ProfilesClient:
         return diff
 
     def list(self, *, timeout: float | None = None) -> builtins.list[pb.Trace]:
-        """Your traces, newest first."""
+        """Returns your traces, newest first."""
         traces: builtins.list[pb.Trace] = []
         request = pb.ListTracesRequest(page_size=1000)
         while True:
@@ -147,6 +166,7 @@ class ProfilesClient:
             request.page_token = page.next_page_token
 
     def get(self, trace: pb.Trace | str, *, timeout: float | None = None) -> pb.Trace:
+        """Returns the trace's files, format and expiry, or raises `NotFound`."""
         request = pb.GetTraceRequest(trace_id=_id(trace))
         return self._channel.call(request, pb.GetTraceResponse, timeout).trace
 
@@ -156,6 +176,7 @@ class ProfilesClient:
         self._channel.call(request, pb.DeleteTraceResponse, timeout)
 
     def close(self) -> None:
+        """Closes the connection and stops a private converter, as leaving a `with` block does."""
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -176,9 +197,6 @@ class ProfilesClient:
         first = next(replies)
         data = b"".join([first.data, *(reply.data for reply in replies)])
         return ToolData(data, first.content_type, tuple(first.warnings))
-
-
-_UINT32_MAX = 2**32 - 1
 
 
 def _warn(texts: Iterable[str]) -> None:

@@ -21,18 +21,21 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Change:
+class Delta:
+    """One row of a `Diff`: the time of `name` in each trace, in microseconds."""
+
     name: str
     before_us: float
     after_us: float
 
     @property
     def delta_us(self) -> float:
+        """How much longer it takes now. It is negative for what got faster."""
         return self.after_us - self.before_us
 
     @property
     def percent(self) -> float:
-        """Infinite for what is new."""
+        """`delta_us` as a percentage of `before_us`. It is infinite for what is new."""
         if not self.before_us:
             return math.inf if self.after_us else 0.0
         return 100 * self.delta_us / self.before_us
@@ -40,22 +43,25 @@ class Change:
 
 @dataclass(frozen=True)
 class Diff:
-    """Times are for one rank, and for one step if both traces mark steps.
+    """What got slower, as `ProfilesClient.diff` returns it. Times are for one rank.
 
     Attributes:
+        per_step: Whether the times are for one step, as they are if both traces mark steps.
         totals: The figures that a threshold applies to: the median step and the kernel time, or
             the op time where there is neither.
         parts: Compute, communication, copy and idle time.
-        kernels: Each kernel that changed, the most slowed first. Likewise `ops`, by self time.
+        kernels: Each kernel that changed, the most slowed first.
+        ops: Likewise each op, by its self time.
+        warnings: What could make the comparison mislead.
         losses: What either trace lacks, so that the totals cannot show that nothing got slower.
             They are among the `warnings` too.
     """
 
     per_step: bool
-    totals: tuple[Change, ...]
-    parts: tuple[Change, ...]
-    kernels: tuple[Change, ...]
-    ops: tuple[Change, ...]
+    totals: tuple[Delta, ...]
+    parts: tuple[Delta, ...]
+    kernels: tuple[Delta, ...]
+    ops: tuple[Delta, ...]
     warnings: tuple[str, ...]
     losses: tuple[str, ...] = ()
 
@@ -67,10 +73,10 @@ class Diff:
         # Each rank's steps, so that traces of different lengths and world sizes compare.
         runs = [sum(rank.step_count for rank in s.ranks) for s in summaries] if per_step else ranks
 
-        def change(name: str, old: float, new: float) -> Change:
-            return Change(name, old / runs[0], new / runs[1])
+        def change(name: str, old: float, new: float) -> Delta:
+            return Delta(name, old / runs[0], new / runs[1])
 
-        def ranked(table: str, column: str) -> tuple[Change, ...]:
+        def ranked(table: str, column: str) -> tuple[Delta, ...]:
             old, new = ({r["name"]: r[column] for r in getattr(s, table)} for s in (before, after))
             rows = (change(name, old.get(name, 0), new.get(name, 0)) for name in old | new)
             changed = (row for row in rows if not math.isclose(row.before_us, row.after_us))
@@ -79,7 +85,7 @@ class Diff:
         totals = []
         if per_step:
             medians = (statistics.median(summary.step_times_us) for summary in summaries)
-            totals.append(Change("median step", *medians))
+            totals.append(Delta("median step", *medians))
         if any(summary.kernel_count for summary in summaries):
             totals.append(change("kernel time", *(s.kernel_time_us for s in summaries)))
         if not totals:
@@ -101,7 +107,7 @@ class Diff:
             (*_labelled(*(s.losses for s in summaries)), *unlike),
         )
 
-    def regressions(self, percent: float) -> list[Change]:
+    def regressions(self, percent: float) -> list[Delta]:
         """The totals that grew by more than `percent`.
 
         Raises:

@@ -19,17 +19,21 @@ _DATA_FIELD = pb.UploadTraceRequest.DATA_FIELD_NUMBER
 
 
 class _File(NamedTuple):
+    """A local file of the profile. `digest` is empty if the server is sure to refuse it."""
+
     path: Path
     size: int
     digest: str
 
 
 class _AlreadyStored(Exception):
+    """Ends an upload early, because the converter has the trace."""
+
     def __init__(self, trace: pb.Trace) -> None:
         self.trace = trace
 
 
-def upload(
+def upload_profile(
     channel: Channel, paths: Sequence[str | os.PathLike[str]], timeout: float | None
 ) -> pb.Trace:
     files = [_measure(file) for path in paths for file in _find(Path(path).expanduser())]

@@ -26,7 +26,7 @@ def as_message(parts: Parts) -> pb.Breakdown:
 
 
 class Activity:
-    """The work in one file: that of its devices, or of the host if they did none."""
+    """Divides one file's time for the summary: its devices' work, or the host's if they idle."""
 
     def __init__(self, events: Events) -> None:
         self._events = events

@@ -18,7 +18,7 @@ MAX_SPAN_NS = 30 * 86400 * 10**9
 
 
 class Kind(enum.IntEnum):
-    """Of events with the same span, the one whose kind comes first here is the outer."""
+    """What an event is. Of two with the same span, the kind that comes first here is the outer."""
 
     OTHER = 0
     STEP = 1
@@ -56,7 +56,7 @@ def device_role(name: str) -> Role:
 
 
 class Codes(dict[K, int]):
-    """Numbers each key as it is first looked up."""
+    """A table with which readers and writers number each key as it is first looked up."""
 
     def __missing__(self, key: K) -> int:
         self[key] = code = len(self)
@@ -64,7 +64,7 @@ class Codes(dict[K, int]):
 
 
 class Track(msgspec.Struct, frozen=True):
-    """A thread or stream."""
+    """A thread or a stream: one row of a timeline."""
 
     process: str
     name: str
@@ -84,12 +84,16 @@ class Device(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Allocator(msgspec.Struct, frozen=True):
+    """A device's or the host's memory, as a trace's memory events name it."""
+
     name: str
     on_host: bool
     capacity_bytes: int = 0
 
 
 class Labels(msgspec.Struct):
+    """The names and facts of one file, which the columns of `Events` refer to by index."""
+
     names: list[str]
     tracks: list[Track]
     details: list[dict[str, Any]]  # the first is empty
@@ -111,7 +115,10 @@ MEMORY_ROW = np.dtype(
 
 @dataclass
 class Events:
-    """Rows are in order of track and then of start, outer events first. -1 means none."""
+    """One file's events as columns, which the readers fill and the analysis and outputs read.
+
+    Rows are in order of track and then of start, outer events first. -1 means none.
+    """
 
     kind: NDArray[np.uint8]
     role: NDArray[np.uint8]

@@ -18,6 +18,8 @@ _STRAGGLER_SHARE = 0.05
 
 @dataclass(frozen=True)
 class RankTimes:
+    """How one rank spent its time, which `Summarizer` collects to compare the ranks."""
+
     name: str
     number: int | None
     span: tuple[int, int]  # on the recording machine's clock, in nanoseconds

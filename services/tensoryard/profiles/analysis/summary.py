@@ -19,6 +19,8 @@ _OUTLASTS = 1.1
 
 
 class Summarizer:
+    """Builds a trace's `Summary` in a worker: `add` each file, `gather`, then `conclude`."""
+
     def __init__(self, is_pytorch: bool) -> None:
         self._is_pytorch = is_pytorch
         self._launches, self._ops = Launches(), Tally()

@@ -11,7 +11,7 @@ from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
 
 
 class Tally:
-    """Times are whole ticks, so that they add up exactly."""
+    """Counts and times by name, for a summary's rankings. Whole ticks add up exactly."""
 
     def __init__(self, ticks_per_us: int = 1000) -> None:
         self._ticks_per_us = ticks_per_us

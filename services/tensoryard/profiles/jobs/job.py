@@ -5,7 +5,7 @@ import enum
 import msgspec
 from blake3 import blake3
 
-from tensoryard.profiles.tools import Options
+from tensoryard.profiles.tools import ToolOptions
 from tensoryard.tracefiles import Format
 
 JOB_FILE = "job.json"
@@ -17,7 +17,9 @@ _OP_STATS_FILE = "ALL_HOSTS.op_stats_v2.pb"
 _VIEWER_SUFFIXES = ("SSTABLE", "metadata.SSTABLE", "trie.SSTABLE")
 
 
-class Task(enum.StrEnum):
+class JobKind(enum.StrEnum):
+    """What a worker is asked to do. It is the `task` label of the job metrics."""
+
     CHECK = "check"
     TOOLS = "tools"
     CONVERT = "convert"
@@ -42,11 +44,13 @@ def xspace_file(index: int) -> str:
 
 
 class Job(msgspec.Struct, frozen=True):
-    task: Task
+    """The request that `Converter` writes for a worker, which also names the worker's files."""
+
+    task: JobKind
     format: Format | None  # unknown until the check
     sources: tuple[Source, ...]
     tool: str = ""
-    options: Options = Options()
+    options: ToolOptions = ToolOptions()
 
     @property
     def chosen(self) -> range:
@@ -57,7 +61,7 @@ class Job(msgspec.Struct, frozen=True):
     @property
     def result_file(self) -> str:
         """Holds a `Header` as one line of JSON, then the data. Its name is its key in a trace."""
-        if self.task != Task.CONVERT and self.options.file_index is None:
+        if self.task != JobKind.CONVERT and self.options.file_index is None:
             return self.task.value
         return blake3(msgspec.json.encode((self.task, self.tool, self.options))).hexdigest()
 
@@ -76,23 +80,29 @@ class Job(msgspec.Struct, frozen=True):
 
 
 class Header(msgspec.Struct, frozen=True):
+    """The first line of a result file, which describes the data that follows."""
+
     content_type: str = "application/octet-stream"
     warnings: tuple[str, ...] = ()
 
 
 class Checked(msgspec.Struct, frozen=True):
-    """An upload that is a profile, with the traces of its archives in their place."""
+    """The result of a CHECK job: the upload's traces, taken out of any archives."""
 
     format: Format
     sources: tuple[Source, ...]
 
 
 class Tools(msgspec.Struct, frozen=True):
+    """The result of a TOOLS job: the tools that have data for a trace, and its HLO modules."""
+
     tools: tuple[str, ...]
     modules: tuple[str, ...]
 
 
 class Failure(msgspec.Struct, frozen=True):
+    """An error as a worker writes it down, for `Pool` to raise again."""
+
     code: str
     reason: str
     message: str

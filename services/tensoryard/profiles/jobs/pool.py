@@ -65,7 +65,7 @@ class _Worker:
 
 
 class Pool:
-    """Keeps one worker ready, since starting one takes longer than most jobs do."""
+    """Runs `Converter`'s jobs. It keeps one worker ready, as a start outlasts most jobs."""
 
     def __init__(self, scratch: Path, workers: int, memory_bytes: int, seconds: float) -> None:
         self._scratch, self._slots = scratch, threading.Semaphore(workers)

@@ -16,8 +16,8 @@ from tensoryard.profiles.jobs.job import (
     Checked,
     Header,
     Job,
+    JobKind,
     Source,
-    Task,
     Tools,
     events_file,
     xspace_file,
@@ -39,17 +39,17 @@ _TENSOR_CORE_CAVEAT = "XProf guesses tensor core use from names, and misses most
 
 def run(job: Job, folder: Path) -> None:
     """Writes the job's result file."""
-    profile = _Profile(job, folder)
+    profile = _JobTrace(job, folder)
     output: Output
     match job.task:
-        case Task.SUMMARIZE:
+        case JobKind.SUMMARIZE:
             profile.summary()
             return
-        case Task.CHECK:
+        case JobKind.CHECK:
             output = Header(), [msgspec.json.encode(_check(job, folder))]
-        case Task.TOOLS:
+        case JobKind.TOOLS:
             output = Header(), [msgspec.json.encode(_list_tools(profile))]
-        case Task.CONVERT:
+        case JobKind.CONVERT:
             output = _convert(profile)
     _write(folder / job.result_file, *output)
 
@@ -60,8 +60,8 @@ def _write(path: Path, header: Header, data: Iterable[bytes]) -> None:
         file.writelines(data)
 
 
-class _Profile:
-    """The forms of a job's trace. Each is made only if no earlier job has left it in the folder."""
+class _JobTrace:
+    """Gives a task its trace as events, XSpaces or a summary, reusing what earlier jobs left."""
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self._folder = job, folder
@@ -189,7 +189,7 @@ def _check(job: Job, folder: Path) -> Checked:
         names[source.digest] = source.name
         sniff.check_size(source.name, kind, Path(source.path).stat().st_size)
 
-    profile = _Profile(Job(Task.CHECK, kind, tuple(sources)), folder)
+    profile = _JobTrace(Job(JobKind.CHECK, kind, tuple(sources)), folder)
     if profile.is_pytorch:
         profile.summary()  # It costs little once the files are read, and is what most callers want.
     else:
@@ -205,7 +205,7 @@ def _format(source: Source) -> Format:
         return sniff.sniff(source.name, file.read(HEAD_BYTES))
 
 
-def _list_tools(profile: _Profile) -> Tools:
+def _list_tools(profile: _JobTrace) -> Tools:
     from tensoryard.profiles.outputs import tables
 
     summary = profile.summary()
@@ -224,7 +224,7 @@ def _list_tools(profile: _Profile) -> Tools:
     return Tools((*filter(offered.get, offered), "trace_viewer", "trace_viewer@", *own), ())
 
 
-def _convert(profile: _Profile) -> Output:
+def _convert(profile: _JobTrace) -> Output:
     tool, options = profile.job.tool, profile.job.options
     if tool in tools.XPROF_TOOLS:
         return _convert_by_xprof(profile)
@@ -249,7 +249,7 @@ def _convert(profile: _Profile) -> Output:
     return Header(_JSON, (*profile.warnings(), *omissions)), [data]
 
 
-def _convert_by_xprof(profile: _Profile) -> Output:
+def _convert_by_xprof(profile: _JobTrace) -> Output:
     from tensoryard.profiles.outputs import tables, xprof_tools
 
     tool, options = profile.job.tool, profile.job.options

@@ -16,7 +16,7 @@ _BATCH_EVENTS = 10_000
 
 
 def encode(files: Iterable[tuple[str, Events, int]], count: int, window: Window) -> Iterator[bytes]:
-    writer = _Writer(window)
+    writer = _PerfettoWriter(window)
     entries = itertools.chain.from_iterable(
         writer.entries(f"{name}: " if count > 1 else "", events, shift)
         for name, events, shift in files
@@ -29,7 +29,9 @@ def encode(files: Iterable[tuple[str, Events, int]], count: int, window: Window)
     yield b"\n]}\n"
 
 
-class _Writer:
+class _PerfettoWriter:
+    """Turns each file's events into trace entries, with ids that are unique across files."""
+
     def __init__(self, window: Window) -> None:
         self._window = window
         self._processes = Codes[tuple[int, str]]()

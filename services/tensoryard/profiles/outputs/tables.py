@@ -16,6 +16,8 @@ _FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
 class Table(NamedTuple):
+    """One of a summary's or xprof's tables, which a CONVERT job writes as JSON rows or CSV."""
+
     columns: list[str]
     rows: list[dict[str, Any]]
 

@@ -6,17 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoryard.profiles.analysis.events import Events
-from tensoryard.profiles.tools import Options
+from tensoryard.profiles.tools import ToolOptions
 
 _FOREVER_NS = 2**61
 
 
 class Window(NamedTuple):
+    """The stretch of time to which the timeline and Perfetto outputs are cut."""
+
     start_ns: int
     end_ns: int
 
     @classmethod
-    def of(cls, options: Options) -> "Window":
+    def of(cls, options: ToolOptions) -> "Window":
         start = 0 if options.start_ms is None else options.start_ms * 1e6
         end = _FOREVER_NS if options.end_ms is None else options.end_ms * 1e6
         return cls(*(round(min(max(time, -1), _FOREVER_NS)) for time in (start, end)))

@@ -13,12 +13,12 @@ from xprof.protobuf import trace_events_old_pb2
 
 from tensoryard.errors import FailedPrecondition, Internal, InvalidArgument, Reason
 from tensoryard.profiles.outputs.tables import xprof_rows
-from tensoryard.profiles.tools import XPROF_TOOLS, Options
+from tensoryard.profiles.tools import XPROF_TOOLS, ToolOptions
 from tensoryard.sizes import KiB
 
 _MODULE_SUFFIX = ".hlo_proto.pb"
 _NO_MODULE = "NO_MODULE"
-_NO_OPTIONS = Options()
+_NO_OPTIONS = ToolOptions()
 _MAX_MS = 9e9  # xprof counts picoseconds in 64 bits.
 
 # xprof keeps this many of the longest rows and drops the rest.
@@ -62,7 +62,9 @@ def _module_files(paths: Sequence[Path]) -> tuple[str, ...]:
     return tuple(sorted(name for name in names if name.isprintable()))
 
 
-def convert(paths: Sequence[Path], tool: str, options: Options = _NO_OPTIONS) -> tuple[str, bytes]:
+def convert(
+    paths: Sequence[Path], tool: str, options: ToolOptions = _NO_OPTIONS
+) -> tuple[str, bytes]:
     """The media type and the data."""
     takes_module = "module" in XPROF_TOOLS[tool].options
     module = _choose_module(modules(paths), tool, options.module) if takes_module else ""
@@ -102,7 +104,7 @@ def decode(data: bytes) -> Any:
     return msgspec.json.decode(data.decode(errors="replace"))
 
 
-def omissions(tool: str, data: bytes, options: Options = _NO_OPTIONS) -> list[str]:
+def omissions(tool: str, data: bytes, options: ToolOptions = _NO_OPTIONS) -> list[str]:
     """What xprof left out of a result without saying so."""
     if tool == "kernel_stats" and len(xprof_rows(decode(data))) >= _KERNEL_ROWS:
         return [
@@ -176,7 +178,7 @@ def _call(paths: Sequence[str], tool: str, options: dict[str, Any]) -> tuple[byt
     return data, True
 
 
-def _crop(data: bytes, options: Options) -> bytes:
+def _crop(data: bytes, options: ToolOptions) -> bytes:
     """The older trace viewer knows no window."""
     if options.start_ms is None and options.end_ms is None:
         return data

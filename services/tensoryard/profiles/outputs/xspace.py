@@ -23,7 +23,7 @@ _COPY_NAMES = {"HtoD": "MemcpyH2D", "DtoH": "MemcpyD2H", "DtoD": "MemcpyD2D", "P
 
 def encode(name: str, events: Events, shift_ns: int) -> bytes:
     with contextlib.suppress(EncodeError):
-        data = _Writer(events, shift_ns).write(name).SerializeToString()
+        data = _XSpaceWriter(events, shift_ns).write(name).SerializeToString()
         if len(data) <= MAX_XPLANE_BYTES:
             return data
     raise ResourceExhausted(
@@ -48,8 +48,8 @@ def restore_op_names(result: Any, files: Iterable[Labels]) -> bytes:
     return msgspec.json.encode(result)
 
 
-class _Plane:
-    """Numbers the names of events and stats as they are used."""
+class _PlaneWriter:
+    """Fills one XPlane, and numbers the names of its events and stats as they are used."""
 
     def __init__(self, plane: XPlane) -> None:
         self.plane = plane
@@ -78,7 +78,9 @@ class _Plane:
             stat.id, stat.name = code + 1, name.encode()
 
 
-class _Writer:
+class _XSpaceWriter:
+    """Writes one file's `Events` as the planes of an XSpace."""
+
     def __init__(self, events: Events, shift_ns: int) -> None:
         self._events, self._labels, self._shift_ns = events, events.labels, shift_ns
         self._op_names = _op_names(events.labels)
@@ -90,8 +92,8 @@ class _Writer:
 
     def write(self, host_name: str) -> XSpace:
         space = XSpace(hostnames=[host_name.encode()])
-        planes = {None: _Plane(space.planes.add(name=b"/host:CPU"))}
-        devices: dict[str | None, _Plane] = {}
+        planes = {None: _PlaneWriter(space.planes.add(name=b"/host:CPU"))}
+        devices: dict[str | None, _PlaneWriter] = {}
         for number, track in enumerate(self._labels.tracks):
             if not track.timed:
                 continue
@@ -105,9 +107,9 @@ class _Writer:
             plane.close()
         return space
 
-    def _device_plane(self, space: XSpace, device: str, count: int) -> _Plane:
+    def _device_plane(self, space: XSpace, device: str, count: int) -> _PlaneWriter:
         ordinal = int(device) if re.fullmatch(r"[0-9]{1,2}", device) else 100 + count
-        plane = _Plane(space.planes.add(id=ordinal, name=f"/device:GPU:{ordinal}".encode()))
+        plane = _PlaneWriter(space.planes.add(id=ordinal, name=f"/device:GPU:{ordinal}".encode()))
         known = self._labels.devices or [Device()]
         model = next((each for each in known if str(each.id) == device), known[0])
         name = model.name or "GPU"
@@ -133,7 +135,7 @@ class _Writer:
             plane.set(step, {"group_id": group, "step_name": number})
         return plane
 
-    def _write_track(self, plane: _Plane, line: XLine, rows: NDArray[np.intp]) -> None:
+    def _write_track(self, plane: _PlaneWriter, line: XLine, rows: NDArray[np.intp]) -> None:
         events, names, add = self._events, self._labels.names, line.events.add
         launch = events.launch[rows]
         queued = events.start[np.where(launch >= 0, launch, rows)]
@@ -183,7 +185,7 @@ class _Writer:
             )
             plane.set(event, stats)
 
-    def _write_memory(self, plane: _Plane) -> None:
+    def _write_memory(self, plane: _PlaneWriter) -> None:
         if not len(self._events.memory):
             return
         line = plane.line(len(self._labels.tracks) + 1, "memory", self._shift_ns)

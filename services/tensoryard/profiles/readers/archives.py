@@ -26,7 +26,9 @@ _ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.([/\\]|$)")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
 
 
-class _Member(NamedTuple):
+class _ArchiveEntry(NamedTuple):
+    """One entry of a zip or a tar, so that `extract` can treat both alike."""
+
     name: str
     size: int
     open: Callable[[], IO[bytes] | None] | None  # None for a folder, link or device
@@ -62,13 +64,15 @@ def extract(archive: Source, folder: Path) -> list[Source]:
 
 
 @contextmanager
-def _members(path: Path) -> Iterator[Iterator[_Member]]:
+def _members(path: Path) -> Iterator[Iterator[_ArchiveEntry]]:
     with path.open("rb") as file:
         is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
     if is_zip:
         with zipfile.ZipFile(path) as zipped:
             yield (
-                _Member(i.filename, i.file_size, None if i.is_dir() else partial(zipped.open, i))
+                _ArchiveEntry(
+                    i.filename, i.file_size, None if i.is_dir() else partial(zipped.open, i)
+                )
                 for i in zipped.infolist()
             )
     else:
@@ -76,9 +80,9 @@ def _members(path: Path) -> Iterator[Iterator[_Member]]:
             yield _tar_members(tar)
 
 
-def _tar_members(tar: tarfile.TarFile) -> Iterator[_Member]:
+def _tar_members(tar: tarfile.TarFile) -> Iterator[_ArchiveEntry]:
     for i in tar:
-        yield _Member(
+        yield _ArchiveEntry(
             i.name, i.size, partial(tar.extractfile, i) if i.isreg() else None, i.linkname
         )
     # tarfile takes a header that is missing, cut or damaged for the end, and loses what follows.
@@ -87,7 +91,7 @@ def _tar_members(tar: tarfile.TarFile) -> Iterator[_Member]:
         raise tarfile.ReadError("it is cut off or damaged between two files")
 
 
-def _check(archive: Source, members: Iterator[_Member]) -> dict[str, _Member]:
+def _check(archive: Source, members: Iterator[_ArchiveEntry]) -> dict[str, _ArchiveEntry]:
     files = {}
     for count, member in enumerate(members, 1):
         if count > limits.MAX_ARCHIVE_ENTRIES:
@@ -108,14 +112,14 @@ def _check(archive: Source, members: Iterator[_Member]) -> dict[str, _Member]:
     return files
 
 
-def _read(member: _Member, piece_bytes: int) -> Iterator[bytes]:
+def _read(member: _ArchiveEntry, piece_bytes: int) -> Iterator[bytes]:
     file = member.open() if member.open else None
     assert file is not None
     with file:
         yield from iter(lambda: file.read(piece_bytes), b"")
 
 
-def _copy(member: _Member, target: Path) -> Source:
+def _copy(member: _ArchiveEntry, target: Path) -> Source:
     digest = blake3()
     with target.open("wb") as file:
         for piece in _read(member, MiB):

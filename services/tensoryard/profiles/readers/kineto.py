@@ -61,7 +61,7 @@ _NULL = Raw(b"null")
 
 
 class _Args(msgspec.Struct, gc=False):
-    """Loosely typed, so that an odd value does not fail its event."""
+    """An event's `args`, loosely typed so that an odd value does not fail the event."""
 
     correlation: Scalar = -1
     external: Scalar = field(default=-1, name="External id")
@@ -89,6 +89,8 @@ _SITE = attrgetter("cat", "name", "pid", "tid")
 
 
 class _Event(msgspec.Struct, gc=False):
+    """One entry of `traceEvents`, as msgspec decodes it."""
+
     ph: str | None = None
     cat: str | None = None
     name: Scalar = None
@@ -100,6 +102,8 @@ class _Event(msgspec.Struct, gc=False):
 
 
 class _Envelope(msgspec.Struct, rename="camel"):
+    """The fields of the JSON object around `traceEvents`."""
+
     device_properties: list[Device] | None = None
     compute_properties: list[Device] | None = None  # the name that PyTorch 1.8 used
     distributed_info: dict[str, Raw] | None = None
@@ -144,8 +148,8 @@ def read(source: Source) -> Events:
     return events
 
 
-def _build(name: str, text: Iterator[bytes]) -> "_Builder":
-    document, builder = Document(name, text, _Event), _Builder()
+def _build(name: str, text: Iterator[bytes]) -> "_KinetoColumns":
+    document, builder = Document(name, text, _Event), _KinetoColumns()
     batch: list[_Event] = []
     for piece in document:
         batch += piece
@@ -157,7 +161,7 @@ def _build(name: str, text: Iterator[bytes]) -> "_Builder":
     return builder
 
 
-def _build_in_parts(source: Source) -> "_Builder | None":
+def _build_in_parts(source: Source) -> "_KinetoColumns | None":
     """None if the file must be read whole, which also finds where any damage really is."""
     if not (texts := parts.split(Path(source.path))):
         return None
@@ -213,8 +217,8 @@ def _plain(raw: Any) -> Any:
         return None
 
 
-class _Builder:
-    """Gathers columns. What depends only on an event's site is worked out once, in `finish`."""
+class _KinetoColumns:
+    """Gathers events into columns. What depends only on a site is worked out once, in `finish`."""
 
     def __init__(self) -> None:
         self.sites = Codes[tuple[str | None, Scalar, Scalar, Scalar]]()

@@ -5,6 +5,7 @@ and the caller then reads the file whole.
 """
 
 import itertools
+import json
 import os
 import pickle
 import signal
@@ -36,7 +37,7 @@ def split(path: Path) -> list[Text]:
         start = file.read(MiB)
         is_plain = not start.startswith(tracefiles.GZIP_MAGIC)
         found = ARRAY_START.search(start)
-        if not (found and is_plain and tracefiles.text_encoding(start) == "utf-8"):
+        if not (found and is_plain and json.detect_encoding(start).startswith("utf-8")):
             return []
         starts, ends = [found.end()], []
         for number in range(1, count):

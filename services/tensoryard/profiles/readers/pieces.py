@@ -34,11 +34,11 @@ EXPORT = "Upload the file that torch.profiler's export_chrome_trace writes."
 
 
 class Document(Generic[E]):
-    """Iterate over it for lists of events. `envelope` and `cut_off` are known after that.
+    """A Chrome trace, which the Kineto reader iterates over for lists of events.
 
     Attributes:
         envelope: The JSON object around the events, without them. None if it is beyond repair.
-        cut_off: Whether the file ends early.
+        cut_off: Whether the file ends early. Both are known once the iteration has ended.
     """
 
     def __init__(self, name: str, text: Iterator[bytes], event: type[E]) -> None:

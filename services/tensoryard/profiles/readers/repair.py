@@ -12,11 +12,11 @@ import msgspec
 
 
 class Unfinished(Exception):
-    """The text ends within the value."""
+    """Tells `Document` that the text ends within the value."""
 
 
 class Beyond(Exception):
-    """The text at `position` cannot be mended."""
+    """Tells `Document` that the text at `position` cannot be mended."""
 
     def __init__(self, position: int) -> None:
         self.position = position

@@ -2,11 +2,11 @@
 
 import codecs
 import itertools
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from tensoryard import tracefiles
 from tensoryard.profiles.jobs.job import Source
 from tensoryard.profiles.storage import sniff
 from tensoryard.sizes import KiB
@@ -23,7 +23,7 @@ def utf8_pieces(source: Source) -> Iterator[bytes]:
     while len(first) < len(codecs.BOM_UTF32) and (piece := next(pieces, None)) is not None:
         first += piece
     pieces = itertools.chain([first], pieces)
-    if (encoding := tracefiles.text_encoding(first)) == "utf-8":
+    if (encoding := json.detect_encoding(first)).startswith("utf-8"):
         yield from pieces
     else:
         yield from (text.encode() for text in codecs.iterdecode(pieces, encoding, "replace"))

@@ -48,9 +48,9 @@ _TPU_CONTROL_FLOW = re.compile(r"(while|conditional|cond|call)(\.\d+)?")
 
 def read(path: Path) -> Events:
     space = XSpace.FromString(path.read_bytes())
-    builder = _Builder()
+    builder = _XPlaneColumns()
     for plane in space.planes:
-        builder.add(_Plane(plane))
+        builder.add(_PlaneReader(plane))
     losses, warnings = _notes(space)
     del space
     events = builder.finish()
@@ -83,7 +83,9 @@ def _text(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
 
-class _Plane:
+class _PlaneReader:
+    """One XPlane, with the names of its events and stats looked up."""
+
     def __init__(self, plane: XPlane) -> None:
         self.name = _text(plane.name)
         self.lines = plane.lines
@@ -111,14 +113,16 @@ def _integer(stats: dict[str, Any], name: str, default: int = 0) -> int:
     return value if isinstance(value, int) and abs(value) < 2**61 else default
 
 
-class _Builder:
+class _XPlaneColumns:
+    """Gathers the events of each plane into the columns of `Events`."""
+
     def __init__(self) -> None:
         self._rows, self._memory = array("q"), array("q")
         self._names, self._tracks, self._allocators = Codes[str](), list[Track](), Codes[str]()
         self._clock_ns = 0
         self._roles: dict[str, Role] = {}
 
-    def add(self, plane: _Plane) -> None:
+    def add(self, plane: _PlaneReader) -> None:
         self._clock_ns = _integer(plane.own_stats, "profile_start_time", self._clock_ns)
         process = plane.name.removeprefix("/device:").removeprefix("/host:").replace(":", " ")
         device = process if plane.name.startswith("/device:") else None
@@ -126,7 +130,7 @@ class _Builder:
             self._tracks.append(Track(process, _text(line.name) or str(line.id), device))
             self._add_line(plane, line)
 
-    def _add_line(self, plane: _Plane, line: XLine) -> None:
+    def _add_line(self, plane: _PlaneReader, line: XLine) -> None:
         track, names, origin = self._tracks[-1], self._names, line.timestamp_ns % 2**62
         number, is_gpu = len(self._tracks) - 1, plane.name.startswith("/device:GPU:")
         for event in line.events:

@@ -1,1 +1,3 @@
-"""Traces on their way in, at rest, and the results made from them."""
+"""An upload passes through `intake` into `drafts`, where `sniff` may refuse it, and `catalog`
+then keeps it. `results` caches what jobs make from it.
+"""

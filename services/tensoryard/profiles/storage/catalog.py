@@ -47,12 +47,16 @@ _LIMIT = Gauge("tensoryard_profiles_storage_limit_bytes", "The most that they ma
 
 
 class StoredFile(msgspec.Struct, frozen=True):
+    """One file of a trace, as its `Manifest` lists it."""
+
     name: str
     size_bytes: int
     digest: str
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """The stored record of one trace, which `Catalog` writes after the trace's files."""
+
     owner: str
     trace_id: str
     format: Format
@@ -67,12 +71,16 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 class _Deletion(msgspec.Struct):
+    """What a DeleteTrace's `request_id` deleted, stored so that a retry is safe."""
+
     trace_id: str
     upload_time_ns: int
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The server's flags that tell `Catalog` how much to keep, and for how long."""
+
     quota_bytes: int  # for each principal
     limit_bytes: int  # for all
     retention_seconds: float | None
@@ -83,7 +91,10 @@ def trace_id_of(digests: Iterable[str]) -> str:
 
 
 class Catalog:
-    """An `owner` is the hash of a principal's name. One learns nothing of another's traces."""
+    """Keeps `Converter`'s traces in a folder or a bucket, within their owners' quotas.
+
+    An `owner` is the hash of a principal's name. One learns nothing of another's traces.
+    """
 
     def __init__(self, blobs: Blobs, policy: Policy) -> None:
         self._blobs, self._policy = blobs, policy

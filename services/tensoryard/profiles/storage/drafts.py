@@ -16,7 +16,7 @@ _KEEP_SECONDS = 86400
 
 
 class Drafts:
-    """Each call writes a file of its own. Those that no call holds take at most `idle_bytes`."""
+    """The partial files that `Intake` writes. Those no call holds take `idle_bytes` at most."""
 
     def __init__(self, directory: DataDirectory, idle_bytes: int) -> None:
         self._folder, self._idle_bytes = directory.root / "uploads", idle_bytes

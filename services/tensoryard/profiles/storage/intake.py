@@ -29,6 +29,8 @@ _INTERRUPTIONS = (
 
 
 class _IncomingFile:
+    """One file of an `Intake`, which is hashed and checked as its bytes arrive."""
+
     def __init__(self, name: str, declared_bytes: int | None, digest: str, path: Path) -> None:
         self._name, self._declared_bytes, self._digest = name, declared_bytes, digest
         self._hash, self._head, self.size = blake3(), b"", 0
@@ -78,7 +80,7 @@ class _IncomingFile:
 
 
 class Intake:
-    """The files of one call. They count against the quota until the block ends."""
+    """Receives the files of one UploadTrace, which count against the quota until the block ends."""
 
     def __init__(self, owner: str, catalog: Catalog, drafts: Drafts) -> None:
         self.owner, self._catalog, self._drafts = owner, catalog, drafts

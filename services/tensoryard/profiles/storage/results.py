@@ -44,7 +44,7 @@ class Result:
 
 
 class Results:
-    """Files by trace and key. Past `capacity_bytes`, the least recently used go."""
+    """`Converter`'s cache of files by trace and key. The least recently used go first."""
 
     def __init__(self, directory: DataDirectory, capacity_bytes: int) -> None:
         self._root = directory.root / "principals"

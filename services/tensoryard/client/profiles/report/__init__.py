@@ -24,7 +24,7 @@ _SCRIPTS = ("shared.js", "tables.js", "timeline.js", "page.js")
 
 @dataclass(frozen=True)
 class Report:
-    """A page, and the `warnings` that it shows."""
+    """The `html` page that `ProfilesClient.report` returns, and the `warnings` that it shows."""
 
     html: str = field(repr=False)
     warnings: tuple[str, ...] = ()
@@ -53,6 +53,7 @@ class Report:
         return cls(html, tuple(dict.fromkeys((*summary.warnings, *warnings))))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the page to `path`, as one file that any browser opens."""
         Path(path).write_text(self.html, encoding="utf-8")
 
     def _repr_html_(self) -> str:
