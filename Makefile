@@ -84,6 +84,10 @@ lint: .venv/ready .venv-protoc/ready
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
 	$(BIN)/buf format --diff --exit-code protos
+	set -e; for release in $$(cat tests/compatibility/releases.txt); do \
+		git cat-file -e $$release || { echo "Run: git fetch origin $$release"; exit 1; }; \
+		git archive $$release:protos | $(BIN)/buf breaking protos --against '-#format=tar'; \
+	done
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	.venv-protoc/bin/python scripts/generate_stubs.py --check
 
