@@ -3,7 +3,7 @@
 Tensors enter a tag through `adopt` (adoption.py) or `region` (regions.py). The program uses them
 under a `lease` (gate.py). A pause or resume (changes.py) comes from a call here or from the agent
 (attachment.py, commands.py), and the native library (native.py) moves the bytes.
-While they are paused, a guard (guard.py) lets tensors be saved and makes other uses wait.
+While they are paused, a guard (guard/) lets tensors be saved and makes other uses wait.
 
 Importing this package imports neither torch nor gRPC.
 """
@@ -211,7 +211,7 @@ def prewarm(*tags: str) -> None:
 
 def read_backup(tensor: "torch.Tensor") -> "torch.Tensor":
     """A CPU copy of a paused tensor, read from its backup. It stays paused."""
-    from tensoryard.memory import paused
+    from tensoryard.memory.guard import paused
 
     return paused.read_backup(tensor)
 

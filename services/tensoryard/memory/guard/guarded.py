@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from tensoryard.memory import paused, torch_internals
+from tensoryard.memory import torch_internals
+from tensoryard.memory.guard import paused
 
 # These touch no contents.
 _DESCRIBING = re.compile(

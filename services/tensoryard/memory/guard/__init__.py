@@ -17,16 +17,8 @@ from typing import Any
 
 import torch
 
-from tensoryard.memory import (
-    adoption,
-    guarded,
-    instances,
-    native,
-    paused,
-    regions,
-    reloading,
-    torch_internals,
-)
+from tensoryard.memory import adoption, native, regions, reloading, torch_internals
+from tensoryard.memory.guard import guarded, instances, paused
 from tensoryard.memory.workload import WORKLOAD, Tag
 
 _SAVERS = ("torch.storage", "torch.serialization", "torch.distributed.checkpoint", "safetensors")
