@@ -11,7 +11,7 @@ import tensoryard
 from tensoryard.api.memory.v1.link_pb2 import AgentFrame, Hello, WorkloadFrame
 from tensoryard.api.memory.v1.memory_agent_pb2 import Operation
 from tensoryard.client.agent import Selector
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 from tests.jobs import refused
 from tests.servers import wait_until
 

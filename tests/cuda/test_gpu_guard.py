@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tensoryard import memory
-from tensoryard.memory import launch
+from tensoryard.memory.launching import launch
 from tests.jobs import MiB, open_node, refused, run_python
 from tests.memory.tensors import noise, same, tagged
 from tests.memory.test_guard import in_thread

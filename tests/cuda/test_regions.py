@@ -182,7 +182,7 @@ def test_expandable_segments_is_refused_by_name(tag, variable, monkeypatch):
 
 
 def test_the_preloaded_hook_catches_every_thread_and_library():
-    from tensoryard.memory import launch
+    from tensoryard.memory.launching import launch
 
     code = """
         import ctypes, threading, torch

@@ -8,7 +8,7 @@ import pynvml
 
 from tensoryard.api.memory.v1.memory_agent_pb2 import Device
 from tensoryard.errors import NotFound, Reason
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 
 
 class Devices:

@@ -20,7 +20,7 @@ from tensoryard.agent.workloads.listener import Listener
 from tensoryard.agent.workloads.names import Names
 from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1 import memory_agent_pb2
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 from tensoryard.rpc.server import Service
 from tensoryard.store.directory import open_directory
 from tensoryard.store.sweeper import Sweeper

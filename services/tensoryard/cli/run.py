@@ -19,7 +19,7 @@ def run(
     ] = None,
 ) -> None:
     """Make an unmodified PyTorch program pausable."""
-    from tensoryard.memory import launch
+    from tensoryard.memory.launching import launch
 
     scripts = [word for word in command if word.endswith(".py")]
     environment = launch.run_environment(name or Path((scripts or command)[0]).stem)

@@ -39,7 +39,7 @@ def up(
 ) -> None:
     """Run all three services on this machine until Ctrl-C."""
     from tensoryard.client.process import ServerProcess
-    from tensoryard.rpc import link
+    from tensoryard.link import frames as link
 
     socket = (socket or link.default_socket()).absolute()
     flags = {}

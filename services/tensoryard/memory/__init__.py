@@ -22,15 +22,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensoryard.api.memory.v1.workload_pb2 import Report
 from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason
-from tensoryard.memory import attachment, changes, native
-from tensoryard.memory.gate import Lease
+from tensoryard.link import frames as link
+from tensoryard.memory import attachment, native
+from tensoryard.memory.pausing import changes
+from tensoryard.memory.pausing.gate import Lease
 from tensoryard.memory.workload import SIZES, WORKLOAD, parts_of
-from tensoryard.rpc import link
 
 if TYPE_CHECKING:
     import torch
 
-    from tensoryard.memory.regions import Device
+    from tensoryard.memory.tags.regions import Device
 
 __all__ = [
     "Backup",
@@ -82,7 +83,7 @@ def adopt(
             only the weights that its state dict would load again.
         readonly: Keeps the backup, so that later pauses copy only what has changed.
     """
-    from tensoryard.memory import adoption
+    from tensoryard.memory.tags import adoption
 
     adoption.adopt(tensors, WORKLOAD.define(tag, backup, readonly))
 
@@ -99,14 +100,14 @@ def region(
     It covers the current GPU, or those named by `device`. Of nested regions, the innermost
     counts. `backup` and `readonly` are as for `adopt`. Entering raises if the tag is paused.
     """
-    from tensoryard.memory import regions
+    from tensoryard.memory.tags import regions
 
     return regions.region(WORKLOAD.define(tag, backup, readonly), device)
 
 
 def unmanaged() -> AbstractContextManager[None]:
     """Keeps the CUDA tensors made inside the block out of every tag, as CUDA IPC needs."""
-    from tensoryard.memory import regions
+    from tensoryard.memory.tags import regions
 
     return regions.unmanaged()
 
@@ -119,7 +120,7 @@ def cuda_graph(
     **options: Any,
 ) -> AbstractContextManager[None]:
     """As `torch.cuda.graph(graph, **options)`, with the graph's own memory in `tag`."""
-    from tensoryard.memory import regions
+    from tensoryard.memory.tags import regions
 
     return regions.cuda_graph(graph, WORKLOAD.define(tag, backup, None), **options)
 
@@ -211,7 +212,7 @@ def prewarm(*tags: str) -> None:
 
 def read_backup(tensor: "torch.Tensor") -> "torch.Tensor":
     """A CPU copy of a paused tensor, read from its backup. It stays paused."""
-    from tensoryard.memory.guard import paused
+    from tensoryard.memory.pausing.guard import paused
 
     return paused.read_backup(tensor)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from tensoryard.api.memory.v1 import link_pb2, workload_pb2
 from tensoryard.errors import Error, InvalidArgument, Reason
+from tensoryard.link import frames as link
 from tensoryard.memory.commands import Commands
 from tensoryard.memory.workload import Workload
-from tensoryard.rpc import link
 
 _log = logging.getLogger(__name__)
 

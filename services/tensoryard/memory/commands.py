@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from tensoryard.api.memory.v1 import link_pb2, workload_pb2
 from tensoryard.errors import Aborted, Error, Internal, InvalidArgument, Reason
-from tensoryard.memory import changes, native, torch_cache
-from tensoryard.memory.measure import Meter
+from tensoryard.link import frames as link
+from tensoryard.memory import native, torch_cache
+from tensoryard.memory.pausing import changes
+from tensoryard.memory.pausing.measure import Meter
 from tensoryard.memory.workload import Workload
-from tensoryard.rpc import link
 
 _log = logging.getLogger(__name__)
 

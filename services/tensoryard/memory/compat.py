@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensoryard import memory
 from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason
-from tensoryard.memory import launch, native
+from tensoryard.memory import native
+from tensoryard.memory.launching import launch
 from tensoryard.memory.workload import WORKLOAD
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from typing import Any
 
 from tensoryard import errors
 from tensoryard.errors import Reason
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 
 HOST = -1
 BACKUPS = ("auto", "host", "pageable", "disk", "none")  # in the order of ty_backup

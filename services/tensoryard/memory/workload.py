@@ -10,11 +10,11 @@ from typing import Any
 
 from tensoryard.api.memory.v1 import workload_pb2 as pb
 from tensoryard.errors import InvalidArgument, NotFound, Reason, ResourceExhausted
+from tensoryard.link import frames as link
 from tensoryard.memory import native
-from tensoryard.memory.callbacks import Callbacks
-from tensoryard.memory.gate import Gate
+from tensoryard.memory.pausing.callbacks import Callbacks
+from tensoryard.memory.pausing.gate import Gate
 from tensoryard.memory.settings import Settings
-from tensoryard.rpc import link
 
 MAX_TAGS = 4096
 SIZES = ("segments", "resident_bytes", "paused_bytes", "host_backup_bytes", "disk_backup_bytes")

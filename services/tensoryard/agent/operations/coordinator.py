@@ -18,7 +18,7 @@ from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1.link_pb2 import Begin, Command
 from tensoryard.api.memory.v1.memory_agent_pb2 import Result, Selector, Target
 from tensoryard.errors import Error, InvalidArgument, Reason
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 
 MAX_SECONDS = 86_400
 MAX_TAGS = 256

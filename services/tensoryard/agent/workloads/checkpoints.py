@@ -31,7 +31,7 @@ from tensoryard.errors import (
     Reason,
     ResourceExhausted,
 )
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 from tensoryard.sizes import format_size
 from tensoryard.store import atomic
 from tensoryard.store.directory import DataDirectory

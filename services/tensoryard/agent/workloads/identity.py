@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensoryard.api.memory.v1.workload_pb2 import Identity
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 
 _SO_PEERPIDFD = 77  # Linux 6.5
 

@@ -20,7 +20,7 @@ from tensoryard.agent.workloads.session import Session
 from tensoryard.api.memory.v1.link_pb2 import AgentFrame, WorkloadFrame
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import Error, FailedPrecondition, Reason
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 from tensoryard.rpc.address import Address
 
 MAX_CONNECTIONS = 2048

@@ -9,7 +9,7 @@ from tensoryard.agent.workloads.identity import Process
 from tensoryard.api.memory.v1.link_pb2 import Command, Reply
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import Error, Reason
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 
 Check = Callable[[], None]  # raises when the caller has stopped waiting
 

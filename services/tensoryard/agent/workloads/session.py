@@ -13,7 +13,7 @@ from tensoryard.agent.workloads.member import title
 from tensoryard.api.memory.v1.link_pb2 import AgentFrame, Command, Ping, Reply, WorkloadFrame
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import DeadlineExceeded, Error, Reason, Unavailable
-from tensoryard.rpc import link
+from tensoryard.link import frames as link
 
 
 class Session:

@@ -10,7 +10,7 @@ from tensoryard import errors
 from tensoryard.api.executor.v1.slice_pb2 import SliceFrame
 from tensoryard.executor.devices.hosts import handshake
 from tensoryard.executor.devices.hosts.link import Link
-from tensoryard.rpc import link as frames
+from tensoryard.link import frames
 from tests.executor.devices.hosts.slices import free_port_pair, hosts_in, starting
 from tests.servers import cli, wait_until
 

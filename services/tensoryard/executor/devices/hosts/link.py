@@ -17,7 +17,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tensoryard.api.executor.v1.slice_pb2 import SliceFrame
 from tensoryard.errors import first_line
 from tensoryard.executor.devices import arrays, layout
-from tensoryard.rpc import chunks, link
+from tensoryard.link import frames as link
+from tensoryard.rpc import chunks
 
 Region = tuple[tuple[int, int], ...]
 

@@ -18,7 +18,7 @@ import torch
 
 from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason
 from tensoryard.memory import native, torch_cache
-from tensoryard.memory.gate import AllocationLease
+from tensoryard.memory.pausing.gate import AllocationLease
 from tensoryard.memory.workload import WORKLOAD, Part
 
 Device = torch.device | str | int

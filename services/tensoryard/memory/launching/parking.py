@@ -23,9 +23,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensoryard import memory
 from tensoryard.errors import AlreadyExists
-from tensoryard.memory import adoption, guard, torch_internals
-from tensoryard.memory.gate import StandingLease
-from tensoryard.memory.launch import RUN_TAG
+from tensoryard.memory import torch_internals
+from tensoryard.memory.launching.launch import RUN_TAG
+from tensoryard.memory.pausing import guard
+from tensoryard.memory.pausing.gate import StandingLease
+from tensoryard.memory.tags import adoption
 from tensoryard.memory.workload import WORKLOAD
 
 _log = logging.getLogger(__name__)

@@ -43,7 +43,7 @@ def _install() -> None:
             file=sys.stderr,
         )
         return
-    from tensoryard.memory import parking
+    from tensoryard.memory.launching import parking
 
     parking.install()
 

@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
-from tensoryard.memory import adoption, native, regions, reloading, torch_internals
-from tensoryard.memory.guard import guarded, instances, paused
+from tensoryard.memory import native, torch_internals
+from tensoryard.memory.pausing.guard import guarded, instances, paused
+from tensoryard.memory.tags import adoption, regions, reloading
 from tensoryard.memory.workload import WORKLOAD, Tag
 
 _SAVERS = ("torch.storage", "torch.serialization", "torch.distributed.checkpoint", "safetensors")

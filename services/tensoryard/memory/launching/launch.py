@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from tensoryard.link import frames as link
 from tensoryard.memory import native, torch_cache
-from tensoryard.rpc import link
 
 RUN_TAG = "default"
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from tensoryard.memory import torch_internals
-from tensoryard.memory.guard import paused
+from tensoryard.memory.pausing.guard import paused
 
 # These touch no contents.
 _DESCRIBING = re.compile(

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from tensoryard.api.memory.v1 import workload_pb2 as pb
 from tensoryard.errors import Aborted, Cancelled, Error, FailedPrecondition, Reason
 from tensoryard.memory import native, torch_cache
-from tensoryard.memory.callbacks import Callbacks
-from tensoryard.memory.gate import Barrier
-from tensoryard.memory.measure import Meter
+from tensoryard.memory.pausing.callbacks import Callbacks
+from tensoryard.memory.pausing.gate import Barrier
+from tensoryard.memory.pausing.measure import Meter
 from tensoryard.memory.workload import Tag, Workload, parts_of
 
 DEFAULT_HOLDER = (
@@ -163,12 +163,12 @@ class Change(ABC):
 
     def _cover(self) -> None:
         if "torch" in sys.modules:
-            from tensoryard.memory import guard
+            from tensoryard.memory.pausing import guard
 
             guard.cover(self._moving)
 
     def _uncover(self, for_callbacks: bool = False) -> None:
-        if guard := sys.modules.get("tensoryard.memory.guard"):
+        if guard := sys.modules.get("tensoryard.memory.pausing.guard"):
             guard.uncover(self._moving, for_callbacks)
 
     def _forget_backups(self) -> None:

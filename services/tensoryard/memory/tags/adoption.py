@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 import torch
 
 from tensoryard.errors import InvalidArgument, Reason
-from tensoryard.memory import host, native, regions, reloading, torch_cache, torch_internals
-from tensoryard.memory.gate import AllocationLease
+from tensoryard.memory import host, native, torch_cache, torch_internals
+from tensoryard.memory.pausing.gate import AllocationLease
+from tensoryard.memory.tags import regions, reloading
 from tensoryard.memory.workload import WORKLOAD, Part
 from tensoryard.sizes import format_size
 

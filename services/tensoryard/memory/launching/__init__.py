@@ -1,0 +1,1 @@
+"""`tensoryard run`: makes a program pausable with no change to it."""

@@ -1,0 +1,1 @@
+"""Pausing and resuming, and keeping the program off its memory in between."""

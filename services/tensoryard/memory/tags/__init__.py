@@ -1,0 +1,1 @@
+"""The ways in which tensors come to be in a tag."""
