@@ -1,12 +1,7 @@
 """The Executor service, and the only importer of jax and torchax.
 
-`service` opens it, and `servicer` translates its RPCs. Uploads go to `weights`. A loaded program
-goes to `programs`, which checks and stores it. For each shape, `executables` reads it compiled from
-disk, or has `interpreter` turn it into a JAX function, op by op, through `arguments` and
-`lowerings`. `Execute` takes its inputs through `exchange`, waits for `residency` to make room, runs
-the `executable`, and returns the results as data or as handles in one of the `sessions`. Compiles
-and long runs happen on `workers`, so that a caller can stop waiting.
-
-All that reaches a device goes through a `layout` of the `hardware`, which may span several `hosts`.
-`training`, `generation` and `inspection` build on the same parts.
+`service` opens it, and `servicer` translates its RPCs. `programs` checks and stores what is loaded.
+`Execute` takes its inputs from a session in `state`, and hands the program to the `runner`. That
+has the `compiler` build it for these shapes, waits for room in the budget, and runs it on the
+`devices`. `training`, `generation` and `profiling` serve the other RPCs, through the same runner.
 """

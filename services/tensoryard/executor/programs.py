@@ -1,37 +1,31 @@
 """Programs: checked, stored, compiled for each shape, and run when the device has room."""
 
-import time
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from blake3 import blake3
+from cachetools import LRUCache
 
 from tensoryard.api.executor.v1.program_pb2 import Program, TensorSpec, Timings
 from tensoryard.errors import InvalidArgument, NotFound, Reason
-from tensoryard.executor import metrics
 from tensoryard.executor.compiler import executable, interpreter
-from tensoryard.executor.compiler.cache import Executables, graph_digest
+from tensoryard.executor.compiler.cache import graph_digest
 from tensoryard.executor.compiler.executable import Executable
 from tensoryard.executor.devices.hardware import Hardware
 from tensoryard.executor.devices.layout import Layout
-from tensoryard.executor.profiling import capture
-from tensoryard.executor.recent import Recent
-from tensoryard.executor.state.budget import MAX_RESIDENT, Residency, Tenant
+from tensoryard.executor.runner import Runner
+from tensoryard.executor.state.budget import MAX_RESIDENT, Tenant
 from tensoryard.executor.state.weights import Weights
-from tensoryard.executor.workers import Workers
 from tensoryard.program import specialize, tensors, validate
 from tensoryard.rpc.call import Call
 from tensoryard.store.cache import DiskCache
 
-_RUNS_AT_ONCE = 4
-# A run this short stays on its RPC's thread: handing it to a worker would cost as much again.
-_BRIEF_SECONDS = 0.002
-
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedProgram:
     """A program that has passed the checks. `graph` is its digest without its weights' values."""
 
     program: Program
@@ -44,20 +38,15 @@ class Loaded:
 
 
 class Programs:
-    """Each method adds the time that it spends to the `timings` of its call."""
+    """The programs that clients have loaded, for the servicers to compile and run."""
 
     def __init__(
-        self,
-        cache: DiskCache,
-        weights: Weights,
-        executables: Executables,
-        residency: Residency,
-        hardware: Hardware,
+        self, cache: DiskCache, weights: Weights, runner: Runner, hardware: Hardware
     ) -> None:
-        self._cache, self._weights, self._executables = cache, weights, executables
-        self._residency, self._hardware = residency, hardware
-        self._runners = Workers[list[jax.Array]]("run", _RUNS_AT_ONCE)
-        self._loaded = Recent[Loaded](MAX_RESIDENT)
+        self._cache, self._weights, self._hardware = cache, weights, hardware
+        self._runner, self._budget = runner, runner.budget
+        self._lock = threading.Lock()
+        self._loaded = LRUCache[tuple[str, str], LoadedProgram](MAX_RESIDENT)
 
     def load(
         self, program: Program, specs: Sequence[TensorSpec] | None, call: Call, timings: Timings
@@ -69,101 +58,92 @@ class Programs:
         data = program.SerializeToString(deterministic=True)
         program_id = blake3(data).hexdigest()
         key = call.principal, program_id
-        loaded = self._loaded.get(key) or self.check(call.principal, program)
+        loaded = self._in_memory(key) or self.check(call.principal, program)
         if loaded.tenant.arrays is None:
             self._weights.check_stored(call.principal, program.weights)
         if specs is not None:
             compiled = self.compile(loaded, specs or declared(program), call, timings)
-            self._residency.check_fits(loaded.tenant, compiled.working_bytes)
-            loaded = self._loaded.add(key, loaded)
-            with self._residency.holding(loaded.tenant, 0, call, timings):
+            self._budget.check_fits(loaded.tenant, compiled.working_bytes)
+            loaded = self._remember(key, loaded)
+            with self._budget.holding(loaded.tenant, 0, call, timings):
                 pass
-        self._loaded.add(key, loaded)
+        self._remember(key, loaded)
         path = self._cache.path(call.principal, "programs", program_id)
         if not self._cache.touch(path):
             self._cache.write(path, data)
         return program_id
 
-    def check(self, principal: str, program: Program) -> Loaded:
+    def check(self, principal: str, program: Program) -> LoadedProgram:
         validate.check_program(program, interpreter.OPS)
         tenant = Tenant(principal, program.weights, self._hardware.layout(program.mesh))
-        return Loaded(program, graph_digest(program), tenant)
+        return LoadedProgram(program, graph_digest(program), tenant)
 
-    def get(self, principal: str, program_id: str) -> Loaded:
-        if loaded := self._loaded.get((principal, program_id)):
+    def get(self, principal: str, program_id: str) -> LoadedProgram:
+        if loaded := self._in_memory((principal, program_id)):
             return loaded
         path = self._cache.path(principal, "programs", program_id)
         if (data := self._cache.read(path)) is not None:
             if blake3(data).hexdigest() == program_id:
                 loaded = self.check(principal, Program.FromString(data))
-                return self._loaded.add((principal, program_id), loaded)
+                return self._remember((principal, program_id), loaded)
             self._cache.remove(path)
         raise NotFound(
             Reason.PROGRAM_NOT_FOUND, f"You have no program {program_id}. Send it with LoadProgram."
         )
 
     def compile(
-        self, loaded: Loaded, specs: Sequence[TensorSpec], call: Call, timings: Timings
+        self,
+        loaded: LoadedProgram,
+        specs: Sequence[TensorSpec],
+        call: Call,
+        timings: Timings,
+        must_fit: bool = True,
     ) -> Executable:
         def build() -> Executable:
-            return executable.compile_program(self._fitting(loaded, specs), loaded.layout)
+            program = self._fitting(loaded, specs) if must_fit else static(loaded.program, specs)
+            return executable.compile_program(program, loaded.layout)
 
-        key = loaded.graph, *[(spec.dtype, *spec.shape) for spec in specs]
-        return self._executables.get(key, loaded.layout, build, call, timings)
+        return self._runner.compile(loaded.graph, specs, loaded.layout, build, call, timings)
 
     def run(
         self,
-        loaded: Loaded,
-        compiled: Executable,
+        loaded: LoadedProgram,
+        specs: Sequence[TensorSpec],
         inputs: Iterable[Any],
         seed: int,
         call: Call,
         timings: Timings,
-    ) -> list[jax.Array]:
+    ) -> Iterable[tuple[TensorSpec, jax.Array]]:
         """The outputs, on the first device."""
-        tenant, inputs, words = loaded.tenant, list(inputs), executable.seed_words(seed)
-        working_bytes = compiled.working_bytes - tenant.layout.in_place_bytes(inputs)
+        compiled = self.compile(loaded, specs, call, timings)
+        given = list(inputs), executable.seed_words(seed)
+        outputs, error = self._runner.run("Execute", compiled, loaded.tenant, given, call, timings)
+        if error:
+            raise error
+        return zip(compiled.outputs, map(loaded.layout.local, outputs), strict=True)
 
-        def run_entered() -> list[jax.Array]:
-            with capture.step(call, "Execute", compiled):
-                began = time.perf_counter()
-                outputs = self._residency.allocating(
-                    lambda: compiled.run(tenant.arrays, inputs, words)
-                )
-                timings.run_seconds = compiled.run_seconds = time.perf_counter() - began
-            metrics.RUN_SECONDS.observe(timings.run_seconds)
-            return list(map(tenant.layout.local, outputs))
-
-        def work() -> list[jax.Array]:
-            timings.queue_seconds += time.perf_counter() - asked
-            with self._residency.holding(tenant, working_bytes, call, timings):
-                return run_entered()
-
-        brief = compiled.run_seconds < _BRIEF_SECONDS
-        if brief and self._residency.try_enter(tenant, working_bytes):
-            try:
-                return run_entered()
-            finally:
-                self._residency.leave(tenant, working_bytes)
-        asked = time.perf_counter()
-        return self._runners.run(work, call)
-
-    def stablehlo(self, loaded: Loaded, specs: Sequence[TensorSpec], call: Call) -> str:
+    def stablehlo(self, loaded: LoadedProgram, specs: Sequence[TensorSpec], call: Call) -> str:
         specs = specs or declared(loaded.program)
-        text: str = self._executables.workers.run(
-            lambda: executable.stablehlo(self._fitting(loaded, specs), loaded.layout), call
+        text: str = self._runner.compilers.run(
+            lambda _: executable.stablehlo(self._fitting(loaded, specs), loaded.layout), call
         )
         return text
 
-    def close(self) -> None:
-        self._runners.close()
+    def _in_memory(self, key: tuple[str, str]) -> LoadedProgram | None:
+        with self._lock:
+            return self._loaded.get(key)
 
-    def _fitting(self, loaded: Loaded, specs: Sequence[TensorSpec]) -> Program:
+    def _remember(self, key: tuple[str, str], loaded: LoadedProgram) -> LoadedProgram:
+        """Returns `loaded`, or the one that another thread added first."""
+        with self._lock:
+            return self._loaded.setdefault(key, loaded)
+
+    def _fitting(self, loaded: LoadedProgram, specs: Sequence[TensorSpec]) -> Program:
         """As `static`, and refuses what plainly cannot fit, before any time goes to compiling."""
         program = static(loaded.program, specs)
         results = [spec for node in validate.all_nodes(program.nodes) for spec in node.results]
         largest = max(map(tensors.size_bytes, [*specs, *results]), default=0)
-        self._residency.check_fits(loaded.tenant, largest // loaded.layout.size)
+        self._budget.check_fits(loaded.tenant, largest // loaded.layout.size)
         return program
 
 

@@ -1,7 +1,6 @@
 """Puts the executor together."""
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,15 +10,17 @@ from typing import Any
 from tensoryard.api.executor.v1 import executor_pb2
 from tensoryard.api.executor.v1.program_pb2 import Mesh
 from tensoryard.executor import metrics
-from tensoryard.executor.compiler.cache import Executables
+from tensoryard.executor.compiler.cache import CompileCache
 from tensoryard.executor.devices.hardware import Hardware, find_devices, open_gpu_memory
 from tensoryard.executor.devices.hosts import joining
 from tensoryard.executor.devices.hosts.leader import Followers
+from tensoryard.executor.generation.bursts import BurstDecoder
 from tensoryard.executor.generation.servicer import GenerationServicer
 from tensoryard.executor.profiling.servicer import InspectionServicer
 from tensoryard.executor.programs import Programs
+from tensoryard.executor.runner import Runner
 from tensoryard.executor.servicer import ExecutorServicer
-from tensoryard.executor.state.budget import Residency
+from tensoryard.executor.state.budget import SESSIONS, TRAINERS, Budget
 from tensoryard.executor.state.sessions import Sessions
 from tensoryard.executor.state.snapshots import Snapshots
 from tensoryard.executor.state.weights import Weights
@@ -29,6 +30,7 @@ from tensoryard.executor.tuning import tune_process
 from tensoryard.rpc.server import Service
 from tensoryard.store.cache import DiskCache
 from tensoryard.store.directory import DataDirectory, open_directory
+from tensoryard.store.sweeper import Sweeper
 
 _FORMAT_VERSION = 1
 _SWEEP_SECONDS = 0.25
@@ -96,30 +98,30 @@ def _servicers(
     memory = min(hardware.memory_bytes, limits.device_memory_bytes or 2**63)
     cache = DiskCache(directory, limits.disk_cache_bytes, limits.quota_bytes)
     weights = Weights(cache)
-    residency = Residency(memory, weights.load)
-    first = hardware.layout(Mesh())
-    sessions = Sessions(first, residency, limits.session_memory_bytes, idle_seconds)
-    executables = stack.enter_context(closing(Executables(directory, cache, device)))
-    programs = Programs(cache, weights, executables, residency, hardware)
-    trainers = Trainers(hardware, residency, weights, snapshots)
-    stack.enter_context(closing(programs))
+    budget = Budget(memory, weights.load)
+    runner = Runner(CompileCache(directory, cache, device), budget)
+    sessions = Sessions(hardware.layout(Mesh()), runner, limits.session_memory_bytes, idle_seconds)
+    programs = Programs(cache, weights, runner, hardware)
+    trainers = Trainers(hardware, runner, weights, snapshots)
+    stack.callback(runner.close)
     stack.callback(trainers.retire_all)
     if followers:
         followers.before_a_host_leaves = trainers.retire_all
-    stack.enter_context(_repeating(sessions.expire))
-    stack.enter_context(_repeating(lambda: trainers.retire_idle(idle_seconds)))
+    stack.enter_context(Sweeper("sessions", sessions.expire, _SWEEP_SECONDS, wait=True))
+    retire_idle = partial(trainers.retire_idle, idle_seconds)
+    stack.enter_context(Sweeper("trainers", retire_idle, _SWEEP_SECONDS, wait=True))
 
-    metrics.HANDLE_BYTES.set_function(lambda: residency.handle_bytes)
+    metrics.HANDLE_BYTES.set_function(lambda: budget.held[SESSIONS])
     metrics.SESSIONS.set_function(sessions.count)
     metrics.DISK_BYTES.set_function(cache.used_bytes)
     metrics.TRAINERS.set_function(trainers.count)
-    metrics.TRAINER_BYTES.set_function(lambda: residency.pinned_bytes)
+    metrics.TRAINER_BYTES.set_function(lambda: budget.held[TRAINERS])
     metrics.SNAPSHOT_BYTES.set_function(snapshots.used_bytes)
     return [
-        ExecutorServicer(hardware, weights, programs, residency, sessions, trainers),
-        TrainingServicer(trainers, snapshots, executables, sessions),
-        GenerationServicer(programs, executables, residency),
-        InspectionServicer(programs, executables, residency),
+        ExecutorServicer(hardware, weights, programs, budget, sessions, trainers),
+        TrainingServicer(trainers, snapshots, sessions),
+        GenerationServicer(BurstDecoder(programs, runner)),
+        InspectionServicer(programs, budget),
     ]
 
 
@@ -131,20 +133,3 @@ class _Together:
 
     def __getattr__(self, rpc: str) -> Any:
         return next(getattr(part, rpc) for part in self.parts if hasattr(part, rpc))
-
-
-@contextmanager
-def _repeating(work: Callable[[], None]) -> Iterator[None]:
-    stopped = threading.Event()
-
-    def sweep() -> None:
-        while not stopped.wait(_SWEEP_SECONDS):
-            work()
-
-    thread = threading.Thread(target=sweep, name="expiry", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stopped.set()
-        thread.join()

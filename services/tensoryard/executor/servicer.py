@@ -8,12 +8,11 @@ import tensoryard
 from tensoryard.api.executor.v1 import executor_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import Timings
 from tensoryard.errors import InvalidArgument, Reason
-from tensoryard.executor import exchange
 from tensoryard.executor.compiler import interpreter
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.hardware import Hardware
 from tensoryard.executor.programs import Programs
-from tensoryard.executor.state.budget import Residency
+from tensoryard.executor.state.budget import Budget
 from tensoryard.executor.state.sessions import Sessions
 from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.training.trainers import Trainers
@@ -30,12 +29,12 @@ class ExecutorServicer:
         hardware: Hardware,
         weights: Weights,
         programs: Programs,
-        residency: Residency,
+        budget: Budget,
         sessions: Sessions,
         trainers: Trainers,
     ) -> None:
         self._hardware, self._weights, self._programs = hardware, weights, programs
-        self._residency, self._sessions, self._trainers = residency, sessions, trainers
+        self._budget, self._sessions, self._trainers = budget, sessions, trainers
 
     def ListDevices(self, request: pb.ListDevicesRequest, call: Call) -> pb.ListDevicesResponse:
         devices = [
@@ -48,8 +47,8 @@ class ExecutorServicer:
             )
             for found in self._hardware.devices
         ]
-        devices[0].budget_bytes = self._residency.budget_bytes
-        devices[0].used_bytes = self._residency.used_bytes()
+        devices[0].budget_bytes = self._budget.budget_bytes
+        devices[0].used_bytes = self._budget.used_bytes()
         return pb.ListDevicesResponse(devices=devices)
 
     def GetCapabilities(
@@ -94,7 +93,7 @@ class ExecutorServicer:
         validate.check_count(request.keep_outputs, validate.MAX_TENSORS, "outputs to keep")
         reply = pb.ExecuteResponse()
         with self._sessions.use(call.principal, request.session_id) as session:
-            self._sessions.release(session, request.release_handles)
+            session.store.release(request.release_handles)
             loaded = self._programs.get(call.principal, request.program_id)
             keep = set(request.keep_outputs)
             if keep and max(keep) >= len(loaded.program.outputs):
@@ -103,11 +102,9 @@ class ExecutorServicer:
                     f"keep_outputs has {max(keep)}, and the program has "
                     f"{len(loaded.program.outputs)} outputs. Count them from 0.",
                 )
-            specs, inputs = exchange.receive(request.inputs, self._sessions, session)
-            compiled = self._programs.compile(loaded, specs, call, reply.timings)
-            made = self._programs.run(loaded, compiled, inputs, request.seed, call, reply.timings)
-            outputs = list(zip(compiled.outputs, made, strict=True))
-            exchange.send(reply.outputs, outputs, keep, self._sessions, session, call)
+            specs, inputs = session.receive(request.inputs)
+            outputs = self._programs.run(loaded, specs, inputs, request.seed, call, reply.timings)
+            session.send(reply.outputs, outputs, keep, call)
         return reply
 
     def GetStableHlo(self, request: pb.GetStableHloRequest, call: Call) -> pb.GetStableHloResponse:
@@ -121,14 +118,14 @@ class ExecutorServicer:
         first = next(requests, pb.WriteTensorRequest())
         data = (request.data for request in itertools.chain([first], requests))
         with self._sessions.use(call.principal, first.session_id) as session:
-            handle = self._sessions.write(session, first.request_id, first.spec, data, call)
+            handle = session.write(first.request_id, first.spec, data, call)
         return pb.WriteTensorResponse(handle=handle)
 
     def ReadTensor(
         self, request: pb.ReadTensorRequest, call: Call
     ) -> Iterator[pb.ReadTensorResponse]:
         with self._sessions.use(call.principal, request.session_id) as session:
-            held = self._sessions.get(session, request.handle)
+            held = session.get(request.handle)
             for data in chunks.split(arrays.to_bytes(held.array)):
                 yield pb.ReadTensorResponse(data=data)
 
@@ -136,7 +133,7 @@ class ExecutorServicer:
         self, request: pb.ReleaseTensorsRequest, call: Call
     ) -> pb.ReleaseTensorsResponse:
         with self._sessions.use(call.principal, request.session_id) as session:
-            self._sessions.release(session, request.handles)
+            session.store.release(request.handles)
         return pb.ReleaseTensorsResponse()
 
     def CloseSession(self, request: pb.CloseSessionRequest, call: Call) -> pb.CloseSessionResponse:

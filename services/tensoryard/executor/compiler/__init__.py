@@ -1,1 +1,5 @@
-"""From a `Program` to an executable, and the cache of those."""
+"""From a `Program` to an `executable`, which `cache` keeps on disk.
+
+The `interpreter` walks the nodes. It binds each one's `arguments` and calls one of the `lowerings`,
+with `repeats` skipped and `remat` marking what the backward pass recomputes.
+"""

@@ -7,13 +7,11 @@ import jax
 
 from tensoryard.api.executor.v1.program_pb2 import Argument, Node
 from tensoryard.executor.compiler.internals import Parameter
+from tensoryard.executor.compiler.lowerings.context import Unsupported
+from tensoryard.executor.compiler.lowerings.registry import IGNORED
 from tensoryard.program.validate import malformed
 
 Values = Mapping[str, Sequence[jax.Array]]
-
-# `Node.results` gives the dtype, and the rest only say where a tensor lies. Random numbers
-# come from the call's seed.
-IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 
 _NUMBER = (bool, int, float, complex)
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -24,10 +22,6 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "bool": (int,),
     "str": (str,),
 }
-
-
-class Unsupported(Exception):
-    """The op is allowed, but not with these arguments. The text says which."""
 
 
 def bind(node: Node, schema: Sequence[Parameter], values: Values) -> list[Any]:

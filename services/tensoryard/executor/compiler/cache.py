@@ -1,4 +1,4 @@
-"""Executables in memory and on disk, so that a restart or an eviction costs no compile.
+"""Executables on disk, so that a restart or an eviction costs no compile.
 
 Reading an executable runs its bytes as code. So no RPC writes here, and each file is signed with
 a secret of this data directory, for its owner and its name.
@@ -17,21 +17,17 @@ from typing import Any
 
 from blake3 import blake3
 
-from tensoryard.api.executor.v1.program_pb2 import Program, Timings
+import tensoryard
+from tensoryard.api.executor.v1.program_pb2 import Program
 from tensoryard.errors import ResourceExhausted
 from tensoryard.executor import metrics
 from tensoryard.executor.compiler.executable import Executable
 from tensoryard.executor.devices.layout import Layout
-from tensoryard.executor.recent import Recent
-from tensoryard.executor.workers import Workers
-from tensoryard.rpc.call import Call
 from tensoryard.store.cache import DiskCache
 from tensoryard.store.directory import DataDirectory
 
 _log = logging.getLogger(__name__)
 
-_MAX_IN_MEMORY = 256
-_COMPILES_AT_ONCE = 2
 _KEY_BYTES = _SIGNATURE_BYTES = 32
 
 
@@ -44,51 +40,23 @@ def graph_digest(program: Program) -> str:
     return blake3(graph.SerializeToString(deterministic=True)).hexdigest()
 
 
-class Executables:
-    """`workers` are the threads for compiles, and for all else that traces a program."""
+class CompileCache:
+    """The executables on disk, where the `Runner` looks for one that is not in memory."""
 
     def __init__(self, directory: DataDirectory, cache: DiskCache, device: Any) -> None:
-        self.workers = Workers[Any]("compile", _COMPILES_AT_ONCE)
         self._cache, self._toolchain = cache, _toolchain(device)
-        self._recent = Recent[Executable](_MAX_IN_MEMORY)
         secret = directory.root / "signing-key"
         if not secret.exists() or secret.stat().st_size != _KEY_BYTES:
             directory.write(secret, secrets.token_bytes(_KEY_BYTES))
         self._key = secret.read_bytes()
 
     def get(
-        self,
-        key: tuple[Hashable, ...],
-        layout: Layout,
-        build: Callable[[], Executable],
-        call: Call,
-        timings: Timings,
+        self, principal: str, key: Hashable, layout: Layout, build: Callable[[], Executable]
     ) -> Executable:
-        """What `build` makes, from memory or disk if it is there.
-
-        `key` holds all that decides it, apart from `layout`, in plain values with a stable `repr`.
-        """
-        key = call.principal, layout.sizes, key
-        if found := self._recent.get(key):
-            return found
-
-        def work() -> tuple[Executable, float]:
-            began = time.perf_counter()
-            if (found := self._recent.get(key)) is None:
-                name = blake3(self._toolchain + repr(key).encode()).hexdigest()
-                path = self._cache.path(call.principal, "executables", name)
-                found = self._read(path, layout) or self._compile(path, layout, build)
-            return self._recent.add(key, found), began
-
-        asked = time.perf_counter()
-        result: tuple[Executable, float] = self.workers.run(work, call, key)
-        began = max(asked, result[1])
-        timings.queue_seconds += began - asked
-        timings.compile_seconds += time.perf_counter() - began
-        return result[0]
-
-    def close(self) -> None:
-        self.workers.close()
+        """What `build` makes. `key` holds all that decides it, in values with a stable `repr`."""
+        name = blake3(self._toolchain + repr(key).encode()).hexdigest()
+        path = self._cache.path(principal, "executables", name)
+        return self._read(path, layout) or self._compile(path, layout, build)
 
     def _compile(self, path: Path, layout: Layout, build: Callable[[], Executable]) -> Executable:
         began = time.perf_counter()
@@ -131,8 +99,8 @@ def _toolchain(device: Any) -> bytes:
     facts += [device.platform, device.device_kind, device.client.platform_version]
     facts += [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
     hasher = blake3(repr(facts).encode())
-    # In a checkout, a lowering can change while the version stays.
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    # In a checkout, code can change while the version stays.
+    for source in sorted(Path(tensoryard.__file__).parent.rglob("*.py")):
         hasher.update(source.read_bytes())
     return hasher.digest()
 

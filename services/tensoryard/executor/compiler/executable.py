@@ -12,7 +12,7 @@ import numpy as np
 from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.errors import Error, InvalidArgument, Reason, ResourceExhausted, first_line
 from tensoryard.executor.compiler import interpreter
-from tensoryard.executor.compiler.lowerings.context import Check, Compilation
+from tensoryard.executor.compiler.lowerings.context import Compilation, RuntimeAssert
 from tensoryard.executor.compiler.lowerings.layers.attention import blocked, kernels
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.layout import Compiled, Host, Layout, shard_bytes
@@ -22,18 +22,18 @@ NO_SEED = np.zeros(2, np.uint32)
 
 @dataclass(eq=False)
 class Executable:
-    """The function returns a result and a failure, as one from `interpreter.as_function` does.
+    """A compiled function with its runtime asserts and its costs. The `Runner` runs it.
 
     Attributes:
         outputs: The specs of its program's outputs.
         working_bytes: What one run needs on each device, beyond the weights.
         attention: The names of the implementations of attention that it uses.
         uncounted_flops: As in a `Compilation`.
-        run_seconds: How long it last ran, as far as its callers have noted.
+        run_seconds: How long it last ran, as the runner noted.
     """
 
     compiled: Compiled
-    checks: Sequence[Check]
+    checks: Sequence[RuntimeAssert]
     outputs: Sequence[pb.TensorSpec]
     working_bytes: int
     attention: Sequence[str]
@@ -55,12 +55,6 @@ class Executable:
             ) from None
         return result, self.checks[number - 1].error(culprit) if number else None
 
-    def run(self, *arguments: Any) -> Any:
-        result, error = self.attempt(*arguments)
-        if error:
-            raise error
-        return result
-
     def serialize(self, layout: Layout) -> bytes:
         """Bytes that are good only for this code, this jaxlib and this kind of device."""
         checks = [astuple(check) for check in self.checks]
@@ -73,7 +67,7 @@ class Executable:
         """This unpickles, so `data` must be what this server got from `serialize`."""
         compiled, checks, outputs, *plain = pickle.loads(data)
         specs = [pb.TensorSpec.FromString(spec) for spec in outputs]
-        return cls(layout.deserialize(compiled), [Check(*x) for x in checks], specs, *plain)
+        return cls(layout.deserialize(compiled), [RuntimeAssert(*x) for x in checks], specs, *plain)
 
 
 def seed_words(seed: int) -> Host:

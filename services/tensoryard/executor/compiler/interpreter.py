@@ -15,8 +15,8 @@ from tensoryard.executor.compiler import arguments, remat
 from tensoryard.executor.compiler.lowerings import LOWERINGS, types
 from tensoryard.executor.compiler.lowerings.context import (
     Compilation,
+    Context,
     Flow,
-    Step,
     Unsupported,
     convert,
     is_float,
@@ -155,18 +155,18 @@ class _Walk:
         if (lowering := LOWERINGS.get(node.op)) is None:
             raise validate.malformed(f"{node.op} comes twice, or inside a graph")
         place = f"{node.op} at {node.source or f'node {node.name!r}'}"
-        step = Step(place, [arrays.abstract(spec) for spec in node.results], flow, node.graphs)
+        ctx = Context(place, [arrays.abstract(spec) for spec in node.results], flow, node.graphs)
         platform = flow.compilation.layout.platform
         try:
             args = arguments.bind(node, lowering.schema, values)
-            types.check(node.op, [*jax.tree.leaves(args), *step.results], platform)
+            types.check(node.op, [*jax.tree.leaves(args), *ctx.results], platform)
             with jax.named_scope(node.module or node.name):
-                results = lowering.function(step, *args)
-            return _conform(step, results)
+                results = lowering.function(ctx, *args)
+            return _conform(ctx, results)
         except (Unsupported, jax.errors.ConcretizationTypeError) as error:
             cause = error if isinstance(error, Unsupported) else "an argument comes from .item()"
             self.refused.append((f"{node.op} ({cause})", node.source))
-            return [jnp.zeros(result.shape, result.dtype) for result in step.results]
+            return [jnp.zeros(result.shape, result.dtype) for result in ctx.results]
         except Error:
             raise
         except Exception as error:
@@ -210,10 +210,10 @@ def _named(items: Iterable[pb.Input | pb.Weight], values: Sequence[jax.Array]) -
     return {item.name: [x] for item, x in zip(items, values, strict=True)}
 
 
-def _conform(step: Step, returned: Any) -> list[jax.Array]:
+def _conform(ctx: Context, returned: Any) -> list[jax.Array]:
     """Holds a lowering to the shapes and types that eager PyTorch gives."""
     results = [jnp.asarray(result) for result in jax.tree.leaves(returned)]
-    found, expected = [x.shape for x in results], [x.shape for x in step.results]
+    found, expected = [x.shape for x in results], [x.shape for x in ctx.results]
     if found != expected:
-        raise validate.malformed(f"{step.place} gives the shapes {found}, not {expected}")
-    return [convert(x, wanted.dtype) for x, wanted in zip(results, step.results, strict=True)]
+        raise validate.malformed(f"{ctx.place} gives the shapes {found}, not {expected}")
+    return [convert(x, wanted.dtype) for x, wanted in zip(results, ctx.results, strict=True)]

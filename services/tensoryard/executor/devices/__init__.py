@@ -1,1 +1,3 @@
-"""The devices of one host or many, and how tensors lie on them."""
+"""The devices. All that reaches one goes through a `layout` of the `hardware`, which may span
+several `hosts`. `arrays` converts between the wire's bytes and what a layout takes.
+"""

@@ -33,7 +33,7 @@ MESH_LOCK = threading.RLock()
 
 @dataclass(frozen=True)
 class Compiled:
-    """`call` takes JAX or NumPy arrays. `xla` knows the costs, for one device."""
+    """What `Layout.compile` gives. `call` takes JAX or NumPy arrays, and `xla` knows the costs."""
 
     call: Callable[..., Any]
     xla: Any
@@ -49,7 +49,7 @@ class Compiled:
 
 
 class Layout:
-    """Devices of this host, on the axes of `AXES`."""
+    """A mesh of this host's devices, on `AXES`. It places, fetches and compiles for them."""
 
     serializable = True
 

@@ -15,7 +15,7 @@ from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
 from tensoryard.executor.compiler import interpreter
 from tensoryard.executor.compiler.executable import Executable, compile_function, seed_words
-from tensoryard.executor.compiler.lowerings.context import Check, Compilation
+from tensoryard.executor.compiler.lowerings.context import Compilation, RuntimeAssert
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.layout import AXES, Host, Layout
 from tensoryard.executor.generation import sampling
@@ -24,12 +24,14 @@ from tensoryard.program import tensors, validate
 MAX_BURST = 64
 
 _FIXED_INPUTS = 5
-_NO_DISTRIBUTION = Check(
+_NO_DISTRIBUTION = RuntimeAssert(
     "generate", "the logits hold a NaN or an infinity, or every token is ruled out", on_index=False
 )
 
 
 class Shape(NamedTuple):
+    """The sizes of a prefill or decode program. It reads `chunk` tokens of each row at a time."""
+
     batch: int
     chunk: int
     slots: int
@@ -37,7 +39,7 @@ class Shape(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """All that a generation knows, apart from the weights and the cache.
+    """The state that the loop carries for a batch of sequences, apart from the cache.
 
     Attributes:
         history: The tokens, in the slots that they have in the cache.

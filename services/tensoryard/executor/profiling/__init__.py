@@ -1,1 +1,3 @@
-"""What a run would cost, and profiles of real ones."""
+"""Looking inside programs. `servicer` gives a program's costs, and starts and stops a `capture`
+of real runs, from which `capture_filter` drops all that is not its owner's.
+"""

@@ -34,7 +34,7 @@ KEPT_SECONDS = 600.0
 
 @dataclass(eq=False)
 class Capture:
-    """Records from its creation until `ending` is set.
+    """One profile of a principal's runs, recorded from its creation until `ending` is set.
 
     Attributes:
         ran: The numbers of the steps, by what they ran.
@@ -62,6 +62,8 @@ class Capture:
 
 
 class Profiler:
+    """Makes one capture at a time. The `Runner` tells it of every run."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._running = Counter[str]()  # steps, by principal

@@ -6,20 +6,18 @@ from tensoryard.api.executor.v1 import inspection_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import Timings
 from tensoryard.errors import Reason, ResourceExhausted
 from tensoryard.executor import programs
-from tensoryard.executor.compiler import executable
-from tensoryard.executor.compiler.cache import Executables
 from tensoryard.executor.profiling import capture
-from tensoryard.executor.state.budget import Residency
+from tensoryard.executor.state.budget import TRAINERS, Budget
 from tensoryard.program import validate
 from tensoryard.rpc import chunks
 from tensoryard.rpc.call import Call
 
 
 class InspectionServicer:
-    def __init__(
-        self, known: programs.Programs, executables: Executables, residency: Residency
-    ) -> None:
-        self._programs, self._executables, self._residency = known, executables, residency
+    """Translates these RPCs into calls on the programs and the profiler."""
+
+    def __init__(self, known: programs.Programs, budget: Budget) -> None:
+        self._programs, self._budget = known, budget
 
     def AnalyzeProgram(
         self, request: pb.AnalyzeProgramRequest, call: Call
@@ -29,15 +27,10 @@ class InspectionServicer:
         specs = request.input_specs or programs.declared(loaded.program)
         reply = pb.AnalyzeProgramResponse(
             weight_bytes=loaded.tenant.weight_bytes,
-            budget_bytes=self._residency.budget_bytes - self._residency.pinned_bytes,
+            budget_bytes=self._budget.budget_bytes - self._budget.held[TRAINERS],
         )
-
-        def build() -> executable.Executable:
-            return executable.compile_program(programs.static(loaded.program, specs), loaded.layout)
-
-        try:  # As `Programs.compile`, which refuses what cannot fit. A later load finds this.
-            key = loaded.graph, *[(spec.dtype, *spec.shape) for spec in specs]
-            compiled = self._executables.get(key, loaded.layout, build, call, Timings())
+        try:
+            compiled = self._programs.compile(loaded, specs, call, Timings(), must_fit=False)
         except ResourceExhausted as error:
             if error.reason != Reason.OUT_OF_MEMORY:
                 raise

@@ -26,9 +26,28 @@ MAX_RESIDENT = 256
 _Key = tuple[str, str, jax.ShapeDtypeStruct]
 
 
+@dataclass(frozen=True, eq=False)
+class Account:
+    """A kind of owner of tensors that cannot be evicted, and what it is told when none fit."""
+
+    owner: str
+    problem: str
+    remedy: str
+
+
+TRAINERS = Account(
+    "trainer",
+    "The trainer needs {} more for its state",
+    "Close one, freeze parameters, or use a mesh",
+)
+SESSIONS = Account(
+    "session", "A tensor of {} does not fit", "Release some tensors, or use a smaller batch"
+)
+
+
 @dataclass(eq=False)
 class Tenant:
-    """One program's claim on the device.
+    """A program's weights, as the `Budget` brings them to the device and evicts them.
 
     Attributes:
         arrays: Its weights, in the program's order, while they are on the device.
@@ -48,14 +67,13 @@ class Tenant:
         self.loading = threading.Lock()
 
 
-class Residency:
+class Budget:
     """Keeps weights, trainers, sessions' tensors and runs' working memory within `budget_bytes`.
 
     It counts what the first device holds, as no other holds more. Only weights can be evicted.
 
     Attributes:
-        pinned_bytes: The state of trainers.
-        handle_bytes: The tensors of sessions.
+        held: The bytes of the tensor stores, by account.
     """
 
     def __init__(self, budget_bytes: int, load: Callable[[str, Weight, Layout], jax.Array]) -> None:
@@ -64,12 +82,13 @@ class Residency:
         self._tenants = OrderedDict[Tenant, None]()  # the longest unused first
         self._shares = Counter[_Key]()
         self._arrays: dict[_Key, jax.Array] = {}
-        self._weight_bytes = self._working_bytes = self.pinned_bytes = self.handle_bytes = 0
+        self._weight_bytes = self._working_bytes = 0
+        self.held = {TRAINERS: 0, SESSIONS: 0}
         self._waiting: list[object] = []
 
     def used_bytes(self) -> int:
         with self._changed:  # `_admit` counts a newcomer before it evicts.
-            return self._weight_bytes + self._working_bytes + self.pinned_bytes + self.handle_bytes
+            return self._weight_bytes + self._working_bytes + sum(self.held.values())
 
     def check_fits(self, tenant: Tenant, working_bytes: int) -> None:
         """Refuses a program ahead of a run. It leaves out handles, which may be the inputs."""
@@ -92,36 +111,21 @@ class Residency:
         finally:
             self.leave(tenant, working_bytes)
 
-    def pin(self, size: int, call: Call) -> None:
-        """Reserves memory for a trainer's state, until `unpin`."""
+    def reserve(self, account: Account, size: int, call: Call) -> None:
+        """Reserves memory until `release`. What fits beside all that is there does not queue."""
         with self._changed:
-            self._make_room(
-                size,
-                call,
-                lambda: f"The trainer needs {format_size(size)} more for its state",
-                "Close one, freeze parameters, or use a mesh",
-            )
-            self.pinned_bytes += size
+            if self.used_bytes() + size > self.budget_bytes:
+                problem, remedy = account.problem.format(format_size(size)), account.remedy
+                self._wait_turn(
+                    partial(self._admit, None, size),
+                    lambda: self._check(size, self.held[SESSIONS], lambda: problem, remedy),
+                    call,
+                )
+            self.held[account] += size
 
-    def unpin(self, size: int) -> None:
+    def release(self, account: Account, size: int) -> None:
         with self._changed:
-            self.pinned_bytes -= size
-            self._changed.notify_all()
-
-    def add_handle(self, size: int, call: Call) -> None:
-        """Reserves memory for a session's tensor, until `remove_handle`."""
-        with self._changed:
-            self._make_room(
-                size,
-                call,
-                lambda: f"A tensor of {format_size(size)} does not fit",
-                "Release some tensors, or use a smaller batch",
-            )
-            self.handle_bytes += size
-
-    def remove_handle(self, size: int) -> None:
-        with self._changed:
-            self.handle_bytes -= size
+            self.held[account] -= size
             self._changed.notify_all()
 
     def allocating(self, work: Callable[[], T], repeatable: Callable[[], bool] = lambda: True) -> T:
@@ -157,19 +161,10 @@ class Residency:
         with self._changed:
             self._wait_turn(
                 partial(self._admit, tenant, working_bytes),
-                lambda: self._check_run(tenant, working_bytes, self.handle_bytes),
+                lambda: self._check_run(tenant, working_bytes, self.held[SESSIONS]),
                 call,
             )
             self._occupy(tenant, working_bytes)
-
-    def _make_room(self, size: int, call: Call, problem: Callable[[], str], remedy: str) -> None:
-        """Returns when `size` bytes are free. What fits beside all that is there does not queue."""
-        if self.used_bytes() + size > self.budget_bytes:
-            self._wait_turn(
-                partial(self._admit, None, size),
-                lambda: self._check(size, self.handle_bytes, problem, remedy),
-                call,
-            )
 
     def _wait_turn(self, admit: Callable[[], bool], check: Callable[[], None], call: Call) -> None:
         """First come, first served, or small calls could keep a large one out for ever."""
@@ -198,9 +193,9 @@ class Residency:
 
     def _check(self, size: int, handle_bytes: int, problem: Callable[[], str], remedy: str) -> None:
         """Refuses what would not fit if all runs ended and all weights were evicted."""
-        needed = size + self.pinned_bytes + handle_bytes
+        needed = size + self.held[TRAINERS] + handle_bytes
         if needed > self.budget_bytes:
-            holders = ("trainers", self.pinned_bytes), ("sessions", handle_bytes)
+            holders = ("trainers", self.held[TRAINERS]), ("sessions", handle_bytes)
             held = " and ".join(f"{who} hold {format_size(n)}" for who, n in holders if n)
             raise ResourceExhausted(
                 Reason.OUT_OF_MEMORY,
@@ -238,7 +233,7 @@ class Residency:
         """Evicts idle programs until `tenant` fits. Evicts none if that cannot be enough."""
         staying = [other for other in self._tenants if other.users] + ([tenant] if tenant else [])
         kept = {key: size for other in staying for key, size in other.sizes.items()}
-        fixed = self._working_bytes + self.pinned_bytes + self.handle_bytes
+        fixed = self._working_bytes + sum(self.held.values())
         if sum(kept.values()) + fixed + working_bytes > self.budget_bytes:
             return False
         if tenant and tenant not in self._tenants:

@@ -56,7 +56,7 @@ def write(
 
 
 class Reader:
-    """Raises `DataLoss` for any part of the file that is not as it was written."""
+    """An open snapshot. Raises `DataLoss` for any part that is not as it was written."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self._name = file, name

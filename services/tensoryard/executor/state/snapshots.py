@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from cachetools import LRUCache
+
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.errors import (
     AlreadyExists,
@@ -17,9 +19,8 @@ from tensoryard.errors import (
     Reason,
     ResourceExhausted,
 )
-from tensoryard.executor.recent import Recent
 from tensoryard.executor.state import snapshot_file
-from tensoryard.executor.training.trainer import Trainer
+from tensoryard.executor.state.store import TensorStore
 from tensoryard.program import tensors, validate
 from tensoryard.sizes import MiB, format_size
 from tensoryard.store import atomic
@@ -34,13 +35,13 @@ _FILES = f"[0-9a-f]*{_SUFFIX}"  # each named by its snapshot's name in hex
 
 
 class Snapshots:
-    """The snapshots under `directory`, which several private executors may share at one time."""
+    """Saves tensor stores under `directory`, which several private executors may share."""
 
     def __init__(self, directory: DataDirectory, quota_bytes: int) -> None:
         self._directory, self._quota_bytes = directory, quota_bytes
         self._root = directory.root / "snapshots"
         self._writing = Counter[Path]()  # bytes, by folder
-        self._deletions = Recent[bool](1024)
+        self._deletions = LRUCache[tuple[Path, str], bool](1024)
 
     def used_bytes(self) -> int:
         return sum(_sizes(self._root, f"*/{_FILES}").values())
@@ -48,20 +49,18 @@ class Snapshots:
     def exists(self, principal: str, name: str) -> bool:
         return self._path(principal, name).exists()
 
-    def would_lose(self, principal: str, trainer: Trainer) -> bool:
-        """Whether freeing a trainer would lose training: since its last snapshot, or in one that
-        has been deleted or overwritten.
-        """
-        if trainer.unsaved or not trainer.record.name:
-            return trainer.unsaved
-        with suppress(Error), self.open(principal, trainer.record.name) as reader:
-            return reader.record.create_time != trainer.record.create_time
+    def would_lose(self, principal: str, store: TensorStore) -> bool:
+        """Whether a store has changed since its last snapshot, or that snapshot is gone."""
+        if store.unsaved or not store.record.name:
+            return store.unsaved
+        with suppress(Error), self.open(principal, store.record.name) as reader:
+            return reader.record.create_time != store.record.create_time
         return True
 
     def save(
         self,
         principal: str,
-        trainer: Trainer,
+        store: TensorStore,
         request: pb.CreateSnapshotRequest,
         within_quota: bool = True,
     ) -> pb.Snapshot:
@@ -69,20 +68,20 @@ class Snapshots:
         validate.check_count(request.notes, MAX_NOTES_LENGTH, "characters of notes")
         if earlier := self._made_by(principal, request):
             return earlier
-        record, listing = pb.Snapshot(), list(trainer.listing())
-        record.CopyFrom(trainer.record)
+        record, listing = pb.Snapshot(), list(store.listing())
+        record.CopyFrom(store.record)
         record.name, record.request_id = request.name, request.request_id
         record.notes = request.notes
         record.create_time.GetCurrentTime()
         size = sum(tensors.size_bytes(tensor.weight.spec) for tensor in listing)
         with self._room(path, size, within_quota), self._draft() as (file, draft):
-            snapshot_file.write(file, record, listing, trainer.read)
+            snapshot_file.write(file, record, listing, store.read)
             record.size_bytes = draft.stat().st_size
             with self._locked():
                 self._made_by(principal, request)  # Another trainer may have taken the name.
                 atomic.publish(draft, path)
-        trainer.unsaved, trainer.record.name = False, record.name
-        trainer.record.create_time.CopyFrom(record.create_time)
+        store.unsaved, store.record.name = False, record.name
+        store.record.create_time.CopyFrom(record.create_time)
         return record
 
     @contextmanager
@@ -118,7 +117,7 @@ class Snapshots:
             if not path.exists():
                 raise _not_found(name)
             atomic.remove(path)
-            self._deletions.add((path, request_id), True)
+            self._deletions[path, request_id] = True
 
     def _made_by(self, principal: str, request: pb.CreateSnapshotRequest) -> pb.Snapshot | None:
         """The snapshot, if this request has made it already. Raises if the name is taken."""

@@ -33,6 +33,8 @@ _WRITES_BEHIND = 4
 
 
 class Weights:
+    """Each principal's uploads, which the budget and new trainers load onto the devices."""
+
     def __init__(self, cache: DiskCache) -> None:
         self._cache = cache
 

@@ -21,7 +21,7 @@ ROW_LENGTH = 8
 
 @dataclass(frozen=True)
 class Rule:
-    """The settings of a group that decide what is compiled. `slots` are what it keeps."""
+    """The update rule of one parameter group, as a step compiles it. `slots` name its state."""
 
     adam: bool
     slots: tuple[str, ...]

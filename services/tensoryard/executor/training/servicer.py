@@ -3,14 +3,10 @@
 from collections.abc import Iterator
 
 from tensoryard.api.executor.v1 import training_pb2 as pb
-from tensoryard.executor import exchange
-from tensoryard.executor.compiler.cache import Executables
-from tensoryard.executor.state import snapshot_file
 from tensoryard.executor.state.sessions import Sessions
 from tensoryard.executor.state.snapshots import Snapshots
 from tensoryard.executor.training import names
-from tensoryard.executor.training.steps import Step
-from tensoryard.executor.training.trainer import Trainer
+from tensoryard.executor.training.trainer import TrainerState
 from tensoryard.executor.training.trainers import Trainers
 from tensoryard.program import validate
 from tensoryard.rpc import chunks
@@ -18,11 +14,10 @@ from tensoryard.rpc.call import Call
 
 
 class TrainingServicer:
-    def __init__(
-        self, trainers: Trainers, snapshots: Snapshots, executables: Executables, sessions: Sessions
-    ) -> None:
-        self._trainers, self._snapshots = trainers, snapshots
-        self._executables, self._sessions = executables, sessions
+    """Translates these RPCs into calls on the trainers and the snapshots."""
+
+    def __init__(self, trainers: Trainers, snapshots: Snapshots, sessions: Sessions) -> None:
+        self._trainers, self._snapshots, self._sessions = trainers, snapshots, sessions
 
     def CreateTrainer(
         self, request: pb.CreateTrainerRequest, call: Call
@@ -31,36 +26,24 @@ class TrainingServicer:
 
     def LoadStep(self, request: pb.LoadStepRequest, call: Call) -> pb.LoadStepResponse:
         with self._trainers.use(request.session_id, request.trainer_id, call) as trainer:
-            step = Step(request.step, trainer.tensors, call.principal, trainer.layout)
-            return pb.LoadStepResponse(step_id=trainer.steps.add(step.id, step).id)
+            return pb.LoadStepResponse(step_id=trainer.load(request.step, call.principal))
 
     def RunStep(self, request: pb.RunStepRequest, call: Call) -> pb.RunStepResponse:
         validate.check_count(request.groups, validate.MAX_TENSORS, "parameter groups")
-        reply, sessions = pb.RunStepResponse(), self._sessions
         with (
-            sessions.use(call.principal, request.session_id) as session,
+            self._sessions.use(call.principal, request.session_id) as session,
             self._trainers.use(request.session_id, request.trainer_id, call) as trainer,
         ):
-            sessions.release(session, request.release_handles)
-            if (outcome := trainer.repeated(request)) is None:
-                specs, inputs = exchange.receive(request.inputs, sessions, session)
-                outcome = trainer.run(
-                    request, specs, inputs, self._executables, call, reply.timings
-                )
-            reply.progress.CopyFrom(trainer.progress)
-            reply.optimized = outcome.optimized
-            if outcome.gradient_norm is not None:
-                reply.gradient_norm = outcome.gradient_norm
-            exchange.send(reply.outputs, outcome.outputs, (), sessions, session, call)
-        return reply
+            session.store.release(request.release_handles)
+            return trainer.step(request, session, call)
 
     def ReadState(self, request: pb.ReadStateRequest, call: Call) -> Iterator[pb.ReadStateResponse]:
-        source: Trainer | snapshot_file.Reader
         with (
             self._snapshots.open(call.principal, request.snapshot)
             if request.HasField("snapshot")
             else self._trainers.use(request.session_id, request.trainer_id, call)
-        ) as source:
+        ) as opened:
+            source = opened.store if isinstance(opened, TrainerState) else opened
             yield pb.ReadStateResponse(snapshot=source.record)
             for tensor in source.listing():
                 if names.is_model(tensor.weight.name) or not request.model_only:
@@ -78,7 +61,7 @@ class TrainingServicer:
         self, request: pb.CreateSnapshotRequest, call: Call
     ) -> pb.CreateSnapshotResponse:
         with self._trainers.use(request.session_id, request.trainer_id, call) as trainer:
-            snapshot = self._snapshots.save(call.principal, trainer, request)
+            snapshot = self._snapshots.save(call.principal, trainer.store, request)
         return pb.CreateSnapshotResponse(snapshot=snapshot)
 
     def ListSnapshots(

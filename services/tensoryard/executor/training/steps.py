@@ -1,25 +1,26 @@
-"""A `TrainingStep` as one executable: forward, backward, clipping and the update."""
+"""A `TrainingStep` as one `Transition`: forward, backward, clipping and the update."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from blake3 import blake3
+from cachetools import LRUCache
 
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import DATA_TYPE_FLOAT64, TensorSpec, Weight
 from tensoryard.executor import programs
-from tensoryard.executor.compiler import executable, interpreter
-from tensoryard.executor.compiler.executable import Executable
+from tensoryard.executor.compiler import interpreter
 from tensoryard.executor.compiler.lowerings.context import Compilation, is_float
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.layout import Layout
-from tensoryard.executor.recent import Recent
 from tensoryard.executor.state.budget import Tenant
+from tensoryard.executor.state.store import Transition
 from tensoryard.executor.training import names, optimizers
 from tensoryard.executor.training.optimizers import Rule
 from tensoryard.program import validate
@@ -28,25 +29,20 @@ _MAX_PLANS = 16
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What one run of a step does to the state.
+class StepPlan:
+    """One way to run a step, which a trainer hands to its store: accumulating, or updating.
 
     Attributes:
-        key: All that decides the executable, apart from the inputs.
         gradients: The parameters whose gradients it adds up or applies.
         rules: One for each of those, if it applies them.
-        written: The tensors that it replaces. Their memory is donated.
-        read: The other tensors that it needs.
     """
 
-    key: str
     gradients: list[str]
     rules: list[Rule]
-    written: list[str]
-    read: list[str]
+    transition: Transition
 
 
-class Step:
+class StepProgram:
     """A checked `TrainingStep`, for a trainer whose parameters and buffers are `tensors`."""
 
     def __init__(
@@ -56,36 +52,36 @@ class Step:
             if weight.name in step.bindings:
                 weight.digest = "0" * 64
         _check(step, tensors)
-        self.message, self._tensors, self._layout = step, tensors, layout
+        self.message, self._tensors = step, tensors
         self.id = blake3(step.SerializeToString(deterministic=True)).hexdigest()
         constants = [weight for weight in step.program.weights if weight.name not in step.bindings]
-        self.constants = Tenant(principal, constants, layout)
+        self._constants = Tenant(principal, constants, layout)
         self.trained = frozenset(step.gradients.values())
-        self._plans = Recent[Plan](_MAX_PLANS)
+        self._plans = LRUCache[object, StepPlan](_MAX_PLANS)
         wide = any(weight.spec.dtype == DATA_TYPE_FLOAT64 for weight in tensors.values())
-        self.row_type = np.float64 if wide else np.float32
+        self._row_type = np.float64 if wide else np.float32
 
-    def plan(self, rules: Sequence[Rule] | None, pending: Collection[str]) -> Plan:
+    def plan(self, rules: Sequence[Rule] | None, pending: Collection[str]) -> StepPlan:
         """With the groups' `rules` it updates, and applies the `pending` gradients too."""
         key = None if rules is None else (tuple(rules), frozenset(pending))
-        return self._plans.get(key) or self._plans.add(key, self._plan(rules, pending))
+        return self._plans.get(key) or self._plans.setdefault(key, self._plan(rules, pending))
 
-    def compile(self, plan: Plan, specs: Sequence[TensorSpec]) -> Executable:
-        """The executable takes `written`, `read`, the constants, the inputs, the seed and the
-        optimizer's rows. It gives the new `written`, the outputs to return and the gradient norm.
-        """
-        step, layout, given = self.message, self._layout, list(specs)
+    def _trace(
+        self,
+        gradients: list[str],
+        rules: list[Rule],
+        compilation: Compilation,
+        specs: Sequence[TensorSpec],
+    ) -> tuple[Any, list[TensorSpec]]:
+        """As `Transition.trace`. The numbers are the optimizer's rows, the report the norm."""
+        step, given = self.message, list(specs)
         for position, item in enumerate(step.program.inputs):
             if item.name in step.bindings:
                 given.insert(position, item.spec)
-        program, compilation = programs.static(step.program, given), Compilation(layout)
+        program = programs.static(step.program, given)
         forward, outputs = interpreter.as_function(program, compilation), _returned(step)
 
-        def function(
-            written: list[Any], read: list[Any], constants: Any, inputs: Any, seed: Any, rows: Any
-        ) -> Any:
-            state = dict(zip(plan.written + plan.read, written + read, strict=True))
-
+        def function(state: Any, constants: Any, inputs: Any, seed: Any, rows: Any) -> Any:
             def bind(items: Sequence[Any], free: Any) -> list[Any]:
                 bound = [step.bindings.get(item.name) for item in items]
                 return [state[name] if name else next(free) for name in bound]
@@ -94,53 +90,34 @@ class Step:
             results, failure = forward(weights, bind(program.inputs, iter(inputs)), seed)
             state |= {name: results[position] for position, name in step.updated.items()}
             fresh = {name: results[position] for position, name in step.gradients.items()}
-            norm = self._learn(plan, state, fresh, rows)
-            new = [state[name] for name in plan.written]
-            if failure is not None:  # The old values are donated, so this is their way back.
-                pairs = zip(written, new, strict=True)
-                new = [jnp.where(failure[0] > 0, before, after) for before, after in pairs]
-            return (new, [results[position] for position in outputs], norm), failure
+            norm = self._learn(gradients, rules, state, fresh, rows)
+            return [results[position] for position in outputs], norm, failure
 
-        written, read = (list(map(self.abstract, part)) for part in (plan.written, plan.read))
-        constants = [layout.weight(weight) for weight in self.constants.weights]
-        inputs = [layout.input(spec) for spec in specs]
-        rows = jax.ShapeDtypeStruct((len(plan.rules), optimizers.ROW_LENGTH), self.row_type)
         all_specs = interpreter.output_specs(program)
-        return executable.compile_function(
-            compilation,
-            function,
-            (written, read, constants, inputs, executable.NO_SEED, rows),
-            outputs=[all_specs[position] for position in outputs],
-            inputs=inputs,
-            results=([x.sharding for x in written], layout.replicated, layout.replicated),
-            donate=[0],
-        )
+        return function, [all_specs[position] for position in outputs]
 
-    def abstract(self, name: str) -> jax.ShapeDtypeStruct:
-        return self._layout.weight(names.describe(name, self._tensors))
-
-    def _learn(self, plan: Plan, state: dict[str, Any], fresh: dict[str, Any], rows: Any) -> Any:
+    def _learn(
+        self, gradients: list[str], rules: list[Rule], state: Any, fresh: dict[str, Any], rows: Any
+    ) -> Any:
         """Adds the `fresh` gradients to `state`, or applies them. Returns their norm, if asked."""
         step, totals = self.message, []
-        for name in plan.gradients:
+        for name in gradients:
             parts = [fresh[name] / step.accumulate] if name in fresh else []
             if (kept := names.gradient(name)) in state:
                 parts.append(state[kept])
-                state[kept] = jnp.zeros_like(parts[0]) if plan.rules else sum(parts[1:], parts[0])
+                state[kept] = jnp.zeros_like(parts[0]) if rules else sum(parts[1:], parts[0])
             totals.append(sum(parts[1:], parts[0]))
-        if not plan.rules:
+        if not rules:
             return None
         totals, norm = optimizers.clip(totals, step.clip_value, step.clip_norm)
         with jax.named_scope("optimizer"):
-            for name, rule, row, total in zip(
-                plan.gradients, plan.rules, rows, totals, strict=True
-            ):
+            for name, rule, row, total in zip(gradients, rules, rows, totals, strict=True):
                 keys = [names.model(name), *(names.slot(name, slot) for slot in rule.slots)]
                 parameter, *slots = (state[key] for key in keys)
                 state.update(zip(keys, rule.apply(row, parameter, total, slots), strict=True))
         return norm
 
-    def _plan(self, rules: Sequence[Rule] | None, pending: Collection[str]) -> Plan:
+    def _plan(self, rules: Sequence[Rule] | None, pending: Collection[str]) -> StepPlan:
         step = self.message
         gradients = sorted(self.trained if rules is None else self.trained.union(pending))
         written, chosen = set(step.updated.values()), []
@@ -151,13 +128,18 @@ class Step:
                 raise validate.malformed(f"the parameter {name[:200]!r} is in none of the groups")
             chosen.append(rules[step.groups[name]])
             written.update([names.model(name), *(names.slot(name, s) for s in chosen[-1].slots)])
-        read = sorted(set(step.bindings.values()) - written)
-        facts = [self.id, repr(chosen), str(self.row_type), *gradients]
-        for name in (*sorted(written), *read):
-            like = self.abstract(name)
-            facts += [name, str((like.dtype, like.shape, getattr(like.sharding, "spec", "")))]
-        key = blake3(repr(facts).encode()).hexdigest()
-        return Plan(key, gradients, chosen, sorted(written), read)
+        parts = written, set(step.bindings.values()) - written
+        replaced, read = ({n: names.describe(n, self._tensors) for n in sorted(x)} for x in parts)
+        transition = Transition(
+            name="TrainStep" if self.trained else "Execute",
+            identity=repr((self.id, chosen, gradients)),
+            written=replaced,
+            read=read,
+            constants=self._constants,
+            numbers=jax.ShapeDtypeStruct((len(chosen), optimizers.ROW_LENGTH), self._row_type),
+            trace=partial(self._trace, gradients, chosen),
+        )
+        return StepPlan(gradients, chosen, transition)
 
 
 def _returned(step: pb.TrainingStep) -> list[int]:

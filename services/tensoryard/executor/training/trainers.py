@@ -23,12 +23,14 @@ from tensoryard.errors import (
 )
 from tensoryard.executor.devices import arrays
 from tensoryard.executor.devices.hardware import Hardware
+from tensoryard.executor.runner import Runner
 from tensoryard.executor.state import snapshot_file
-from tensoryard.executor.state.budget import Residency
+from tensoryard.executor.state.budget import TRAINERS
 from tensoryard.executor.state.snapshots import Snapshots
+from tensoryard.executor.state.store import TensorStore
 from tensoryard.executor.state.weights import Weights
 from tensoryard.executor.training import names
-from tensoryard.executor.training.trainer import Trainer
+from tensoryard.executor.training.trainer import TrainerState
 from tensoryard.program import tensors, validate
 from tensoryard.rpc.call import Call
 
@@ -43,12 +45,12 @@ class Trainers:
     """All trainers of the executor. None is freed with unsaved training unless its owner asks."""
 
     def __init__(
-        self, hardware: Hardware, residency: Residency, weights: Weights, snapshots: Snapshots
+        self, hardware: Hardware, runner: Runner, weights: Weights, snapshots: Snapshots
     ) -> None:
-        self._hardware, self._residency = hardware, residency
+        self._hardware, self._runner = hardware, runner
         self._weights, self._snapshots = weights, snapshots
         self._lock = threading.Lock()
-        self._trainers: dict[_Key, Trainer] = {}
+        self._trainers: dict[_Key, TrainerState] = {}
 
     def count(self) -> int:
         return len(self._trainers)
@@ -59,29 +61,29 @@ class Trainers:
         if key not in self._trainers:
             self._create(key, request, call)
         with self.use(request.session_id, request.trainer_id, call) as trainer:
-            snapshot = trainer.record if request.snapshot else None
+            snapshot = trainer.store.record if request.snapshot else None
             return pb.CreateTrainerResponse(progress=trainer.progress, snapshot=snapshot)
 
     @contextmanager
-    def use(self, session_id: str, trainer_id: str, call: Call) -> Iterator[Trainer]:
+    def use(self, session_id: str, trainer_id: str, call: Call) -> Iterator[TrainerState]:
         """A trainer, locked. Raises `StateLost` if there is none."""
         key = call.principal, session_id, trainer_id
         if (trainer := self._trainers.get(key)) is None:
             raise self._lost(key)
-        call.wait(lambda seconds: trainer.lock.acquire(timeout=seconds))
+        call.wait(lambda seconds: trainer.store.lock.acquire(timeout=seconds))
         try:
             if self._trainers.get(key) is not trainer:
                 raise self._lost(key)
             yield trainer
         except Exception as error:
-            if trainer.intact or getattr(error, "reason", "") == Reason.HOST_LOST:
+            if trainer.store.intact or getattr(error, "reason", "") == Reason.HOST_LOST:
                 raise
             _log.exception("trainer lost")
             self._remove(key)
             raise self._lost(key, f"a step broke off ({error})") from None
         finally:
             trainer.used_at = time.monotonic()
-            trainer.lock.release()
+            trainer.store.lock.release()
 
     def delete(self, session_id: str, trainer_id: str, discard: bool, call: Call) -> str:
         """Returns the name of the trainer's autosave, or "" if it has none."""
@@ -107,7 +109,8 @@ class Trainers:
     def retire_idle(self, idle_seconds: float) -> None:
         """Saves and frees the trainers that have been idle this long."""
         for key, trainer in list(self._trainers.items()):
-            if time.monotonic() - trainer.used_at < idle_seconds or not trainer.lock.acquire(False):
+            idle = time.monotonic() - trainer.used_at >= idle_seconds
+            if not (idle and trainer.store.lock.acquire(False)):
                 continue
             try:
                 self._retire(key, trainer)
@@ -117,31 +120,31 @@ class Trainers:
             except Unavailable as error:
                 _log.error("trainer not saved", extra={"error": str(error)})
             finally:
-                trainer.lock.release()
+                trainer.store.lock.release()
 
     def retire_all(self) -> None:
         """Saves and frees every trainer as the executor or its slice stops.
 
         This is their last chance, so it waits for running steps, and it may pass the quota.
         """
-        for key, trainer in sorted(self._trainers.items(), key=lambda item: item[1].lock.locked()):
+        for key, trainer in sorted(self._trainers.items(), key=lambda x: x[1].store.lock.locked()):
             try:
-                with trainer.lock:
+                with trainer.store.lock:
                     self._retire(key, trainer, within_quota=False)
             except Error as error:
                 _log.error("trainer not saved", extra={"error": str(error)})
 
-    def _retire(self, key: _Key, trainer: Trainer, within_quota: bool = True) -> None:
+    def _retire(self, key: _Key, trainer: TrainerState, within_quota: bool = True) -> None:
         """Frees a locked trainer, once its training is on disk."""
         if self._trainers.get(key) is not trainer:
             return
         try:
-            if self._snapshots.would_lose(key[0], trainer):
+            if self._snapshots.would_lose(key[0], trainer.store):
                 request = pb.CreateSnapshotRequest(name=_autosave(key), overwrite=True)
-                self._snapshots.save(key[0], trainer, request, within_quota)
+                self._snapshots.save(key[0], trainer.store, request, within_quota)
                 _log.info("trainer saved", extra={"snapshot": request.name})
         except Exception as error:
-            if trainer.intact and not isinstance(error, Unavailable):
+            if trainer.store.intact and not isinstance(error, Unavailable):
                 raise ResourceExhausted(
                     Reason.STORAGE_FULL,
                     f"The trainer stays open, as its training cannot be saved "
@@ -182,20 +185,22 @@ class Trainers:
                     weight.digest = sent[weight.name].digest
                     return self._weights.load(call.principal, weight, layout)
 
-            trainer = Trainer(model, record, layout, self._residency)
+            trainer = TrainerState(model, record, TensorStore(layout, self._runner, TRAINERS))
+            described = []
             for weight in (tensor.weight for tensor in state):
-                if names.describe(weight.name, trainer.tensors).spec != weight.spec:
+                described.append(names.describe(weight.name, trainer.model))
+                if described[-1].spec != weight.spec:
                     raise _bad(f"{weight.name!r} has another type or shape than its parameter")
             self.delete(request.session_id, request.replaces, True, call)
-            stack.enter_context(trainer.lock)
+            stack.enter_context(trainer.store.lock)
             if self._register(key, trainer):
                 try:
-                    trainer.add([tensor.weight.name for tensor in state], make, call)
+                    trainer.store.add(described, make, call)
                 except BaseException:
                     self._remove(key)
                     raise
 
-    def _register(self, key: _Key, trainer: Trainer) -> bool:
+    def _register(self, key: _Key, trainer: TrainerState) -> bool:
         """False if a repeat of the call got there first."""
         with self._lock:
             owned = [other for other in self._trainers if other[0] == key[0] and other != key]
@@ -205,7 +210,7 @@ class Trainers:
     def _remove(self, key: _Key) -> None:
         with self._lock:
             trainer = self._trainers.pop(key)
-        trainer.free()
+        trainer.store.clear()
 
     def _lost(
         self, key: _Key, cause: str = "it was closed or idle too long, or the executor restarted"

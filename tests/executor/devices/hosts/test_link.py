@@ -16,8 +16,7 @@ import sys, jax, jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from tensoryard.executor.devices.hosts import link
 from tensoryard.executor.devices.layout import AXES, Layout
-from tensoryard.executor.compiler.lowerings.layers.attention import kernels
-from tensoryard.executor.compiler.lowerings.layers.attention.problem import Operands, Options
+from tensoryard.executor.compiler.lowerings.layers.attention import kernels, problem
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
@@ -26,8 +25,9 @@ layout, platform, rows = Layout(jax.devices(), (1, 2, 1)), sys.argv[1], Partitio
 def attend(query, key):
     if platform == "gpu":  # JAX asks a card before it lowers cuDNN's, so this is only its name.
         return jax.ffi.ffi_call("__cudnn$fmhaSoftmax", jax.typeof(query))(query, key)
-    kernel, options = kernels.BY_PLATFORM[platform], Options(0.1, True)
-    return jax.grad(lambda x: kernels.attend(kernel, Operands(x, key, key), options).sum())(query)
+    kernel, options = kernels.BY_PLATFORM[platform], problem.AttentionOptions(0.1, True)
+    total = lambda x: kernels.attend(kernel, problem.Operands(x, key, key), options).sum()
+    return jax.grad(total)(query)
 
 split = jax.shard_map(attend, mesh=layout.mesh, in_specs=rows, out_specs=rows, check_vma=False)
 arguments = [

@@ -12,34 +12,20 @@ import torch
 
 from tensoryard.api.executor.v1.program_pb2 import Graph
 from tensoryard.errors import Error, InvalidArgument, OutOfRange, Reason
-from tensoryard.executor.compiler.arguments import Unsupported
 from tensoryard.executor.devices.layout import Layout
-
-__all__ = [
-    "Check",
-    "Compilation",
-    "Flow",
-    "Step",
-    "Unsupported",
-    "convert",
-    "defaults_like",
-    "is_complex",
-    "is_float",
-    "limits",
-    "nan_where",
-    "promoted",
-    "working_type",
-]
-
 
 # XLA overflows to NaN in this type, as older releases of torch do. Newer ones saturate.
 _FLOAT8_LARGEST = 448
 _FLOAT8_SATURATES = torch.tensor(1e9).to(torch.float8_e4m3fn).item() == _FLOAT8_LARGEST
 
 
+class Unsupported(Exception):
+    """Raised by a lowering whose op is allowed, but not with these arguments, which it names."""
+
+
 @dataclass(frozen=True)
-class Check:
-    """A condition on the data. Compiled code cannot raise, so it returns whether each failed."""
+class RuntimeAssert:
+    """A condition that a lowering puts on the data. Compiled code returns the first that failed."""
 
     place: str
     text: str
@@ -64,7 +50,7 @@ class Compilation:
     """
 
     layout: Layout
-    checks: list[Check] = field(default_factory=list)
+    checks: list[RuntimeAssert] = field(default_factory=list)
     attention: set[str] = field(default_factory=set)
     uncounted_flops: int = 0
     use_kernels: bool = True
@@ -106,8 +92,8 @@ class Flow:
 
 
 @dataclass
-class Step:
-    """One node. Whatever its lowering returns is converted to the types of `results`."""
+class Context:
+    """What a lowering is told of its node. What it returns gets the types of `results`."""
 
     place: str
     results: list[jax.ShapeDtypeStruct]
@@ -128,9 +114,9 @@ class Step:
 
     def require(self, holds: Any, text: str) -> None:
         """Fails the call unless `holds` is true throughout."""
-        self._check(Check(self.place, text, on_index=False), ~jnp.all(holds), 0)
+        self._check(RuntimeAssert(self.place, text, on_index=False), ~jnp.all(holds), 0)
 
-    def _check(self, check: Check, failed: jax.Array, culprit: jax.Array | int) -> None:
+    def _check(self, check: RuntimeAssert, failed: jax.Array, culprit: jax.Array | int) -> None:
         checks = self.flow.compilation.checks
         checks.append(check)
         self.flow.failures.append((jnp.where(failed, len(checks), 0), culprit))
@@ -143,7 +129,7 @@ class Step:
         if index.size:
             low, lowest, highest = -size if wraps else 0, index.min(), index.max()
             self._check(
-                Check(self.place, f"a dimension of size {size}", on_index=True),
+                RuntimeAssert(self.place, f"a dimension of size {size}", on_index=True),
                 (lowest < low) | (highest >= size),
                 jnp.where(lowest < low, lowest, highest),
             )

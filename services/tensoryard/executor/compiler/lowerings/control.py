@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from tensoryard.api.executor.v1.program_pb2 import Graph
 from tensoryard.executor.compiler.internals import Parameter
-from tensoryard.executor.compiler.lowerings.context import Step
+from tensoryard.executor.compiler.lowerings.context import Context
 from tensoryard.executor.compiler.lowerings.gradients import without_gradient
 from tensoryard.executor.compiler.lowerings.registry import LOWERINGS, Lowering
 
@@ -17,24 +17,26 @@ from tensoryard.executor.compiler.lowerings.registry import LOWERINGS, Lowering
 MAX_ITERATIONS = 2**20
 
 
-def _run(step: Step, graph: Graph, key: Array, operands: list[Array]) -> tuple[list[Array], Array]:
-    flow = step.flow.inner(key)
+def _run(
+    ctx: Context, graph: Graph, key: Array, operands: list[Array]
+) -> tuple[list[Array], Array]:
+    flow = ctx.flow.inner(key)
     return flow.interpret(graph, operands, flow), flow.first_failure()
 
 
-def _cond(step: Step, predicate: Any, operands: list[Array]) -> list[Array]:
-    branches = [functools.partial(_run, step, graph, step.flow.key()) for graph in step.graphs]
+def _cond(ctx: Context, predicate: Any, operands: list[Array]) -> list[Array]:
+    branches = [functools.partial(_run, ctx, graph, ctx.flow.key()) for graph in ctx.graphs]
     results, failure = lax.cond(jnp.reshape(predicate, ()) != 0, *branches, operands)
-    step.flow.failures.append((failure[0], failure[1]))
+    ctx.flow.failures.append((failure[0], failure[1]))
     return list(results)
 
 
-def _while_loop(step: Step, carried: list[Array], fixed: list[Array]) -> list[Array]:
+def _while_loop(ctx: Context, carried: list[Array], fixed: list[Array]) -> list[Array]:
     carried, fixed = without_gradient((carried, fixed))
-    (condition, body), keys = step.graphs, (step.flow.key(), step.flow.key())
+    (condition, body), keys = ctx.graphs, (ctx.flow.key(), ctx.flow.key())
 
     def state(count: Array, values: list[Array], earlier: Array) -> tuple[Any, ...]:
-        [more], failure = _run(step, condition, jax.random.fold_in(keys[0], count), values + fixed)
+        [more], failure = _run(ctx, condition, jax.random.fold_in(keys[0], count), values + fixed)
         return count, more.reshape(()) != 0, values, jnp.where(earlier[0] > 0, earlier, failure)
 
     def goes_on(now: tuple[Any, ...]) -> Any:
@@ -44,13 +46,13 @@ def _while_loop(step: Step, carried: list[Array], fixed: list[Array]) -> list[Ar
     def advance(now: tuple[Any, ...]) -> tuple[Any, ...]:
         count, _, values, _ = now
         return state(
-            count + 1, *_run(step, body, jax.random.fold_in(keys[1], count), values + fixed)
+            count + 1, *_run(ctx, body, jax.random.fold_in(keys[1], count), values + fixed)
         )
 
     start = state(jnp.uint32(0), carried, jnp.zeros(2, jnp.int64))
     _, more, results, failure = lax.while_loop(goes_on, advance, start)
-    step.flow.failures.append((failure[0], failure[1]))
-    step.require(~more, f"the loop did not end within the limit of {MAX_ITERATIONS} iterations")
+    ctx.flow.failures.append((failure[0], failure[1]))
+    ctx.require(~more, f"the loop did not end within the limit of {MAX_ITERATIONS} iterations")
     return list(results)
 
 

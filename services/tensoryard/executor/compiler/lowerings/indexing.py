@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tensoryard.executor.compiler.lowerings.context import (
-    Step,
+    Context,
     Unsupported,
     convert,
     is_float,
@@ -20,9 +20,9 @@ from tensoryard.executor.compiler.lowerings.gradients import (
 from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
 
 
-def _checked(step: Step, x: Array, indices: list[Array | None]) -> tuple[Array, list[Any]]:
+def _checked(ctx: Context, x: Array, indices: list[Array | None]) -> tuple[Array, list[Any]]:
     return x, [
-        slice(None) if index is None else step.index(index, x.shape[dim], wraps=True)
+        slice(None) if index is None else ctx.index(index, x.shape[dim], wraps=True)
         for dim, index in enumerate(indices)
     ]
 
@@ -32,9 +32,9 @@ borrow("index.Tensor", _checked)
 
 @lowers("embedding")
 def _embedding(
-    step: Step, table: Array, index: Array, padding: int, by_frequency: bool, sparse: bool
+    ctx: Context, table: Array, index: Array, padding: int, by_frequency: bool, sparse: bool
 ) -> Array:
-    index = step.index(index, table.shape[0])
+    index = ctx.index(index, table.shape[0])
     rows = table[index]
     if by_frequency:
         rows = sloped_like(rows, rows / jnp.bincount(index.ravel(), length=len(table))[index, None])
@@ -42,20 +42,20 @@ def _embedding(
 
 
 @lowers("one_hot")
-def _one_hot(step: Step, index: Array, classes: int) -> Array:
-    return step.index(index, step.shape[-1])[..., None] == jnp.arange(step.shape[-1])
+def _one_hot(ctx: Context, index: Array, classes: int) -> Array:
+    return ctx.index(index, ctx.shape[-1])[..., None] == jnp.arange(ctx.shape[-1])
 
 
 @lowers("index_select")
-def _index_select(step: Step, x: Array, dim: int, index: Array) -> Array:
+def _index_select(ctx: Context, x: Array, dim: int, index: Array) -> Array:
     x = jnp.atleast_1d(x)
-    return x[_along(step, x, dim, index)].reshape(step.shape)
+    return x[_along(ctx, x, dim, index)].reshape(ctx.shape)
 
 
 @lowers("index_add")
-def _index_add(step: Step, x: Array, dim: int, index: Array, source: Array, alpha: Any) -> Array:
-    x, source = jnp.atleast_1d(step.operand(x)), step.operand(source) * step.operand(alpha)
-    return _add_at(x, _along(step, x, dim, index), source).reshape(step.shape)
+def _index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alpha: Any) -> Array:
+    x, source = jnp.atleast_1d(ctx.operand(x)), ctx.operand(source) * ctx.operand(alpha)
+    return _add_at(x, _along(ctx, x, dim, index), source).reshape(ctx.shape)
 
 
 def _add_at(x: Array, places: tuple[Any, ...], values: Array) -> Array:
@@ -71,17 +71,19 @@ def _set_at(x: Array, places: tuple[Any, ...], values: Array) -> Array:
 
 
 @lowers("index_copy")
-def _index_copy(step: Step, x: Array, dim: int, index: Array, source: Array) -> Array:
+def _index_copy(ctx: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
     x = jnp.atleast_1d(x)
-    return _set_at(x, _along(step, x, dim, index), source).reshape(step.shape)
+    return _set_at(x, _along(ctx, x, dim, index), source).reshape(ctx.shape)
 
 
-def _along(step: Step, x: Array, dim: int, index: Array) -> tuple[Any, ...]:
-    return (slice(None),) * (dim % x.ndim) + (step.index(index.reshape(-1), x.shape[dim]),)
+def _along(ctx: Context, x: Array, dim: int, index: Array) -> tuple[Any, ...]:
+    return (slice(None),) * (dim % x.ndim) + (ctx.index(index.reshape(-1), x.shape[dim]),)
 
 
 @lowers("index_put")
-def _index_put(step: Step, x: Array, indices: list[Any], values: Array, accumulate: bool) -> Array:
+def _index_put(
+    ctx: Context, x: Array, indices: list[Any], values: Array, accumulate: bool
+) -> Array:
     values = convert(values, x.dtype)
     *skipped, last = indices
     if last is not None and last.dtype == jnp.bool_ and all(index is None for index in skipped):
@@ -92,15 +94,15 @@ def _index_put(step: Step, x: Array, indices: list[Any], values: Array, accumula
         values = values.reshape(values.shape[max(values.ndim - trailing, 0) :])
         mask = last.reshape(last.shape + (1,) * trailing)
         return jnp.where(mask, x + values if accumulate else values, x)
-    places = tuple(_checked(step, x, indices)[1])
+    places = tuple(_checked(ctx, x, indices)[1])
     return (_add_at if accumulate else _set_at)(x, places, values)
 
 
-def _places(step: Step, x: Array, dim: int, index: Array) -> tuple[Array, ...]:
+def _places(ctx: Context, x: Array, dim: int, index: Array) -> tuple[Array, ...]:
     """The elements of `x` that gather and scatter visit. `index` may be smaller than `x`."""
     index = jnp.atleast_1d(index)
     places = list(jnp.indices(index.shape, sparse=True))
-    places[dim] = step.index(index, x.shape[dim])
+    places[dim] = ctx.index(index, x.shape[dim])
     return tuple(places)
 
 
@@ -112,14 +114,14 @@ def _source(source: Any, index: Array, dtype: Any) -> Array:
 
 
 @lowers("gather")
-def _gather(step: Step, x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
+def _gather(ctx: Context, x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
     if not index.size:
-        return jnp.zeros(step.shape, step.dtype)
+        return jnp.zeros(ctx.shape, ctx.dtype)
     x = jnp.atleast_1d(x)
-    places, dim = _places(step, x, dim, index), dim % x.ndim
+    places, dim = _places(ctx, x, dim, index), dim % x.ndim
     one_each = index.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :])
     if not (one_each and is_float(x.dtype) and x.shape[dim] < 2**31):
-        return x[places].reshape(step.shape)
+        return x[places].reshape(ctx.shape)
     # One from each row, as a cross-entropy takes from its logits. The gradient of a gather would
     # be scattered into zeros as large as those, where that of a mask fuses into its consumer.
     chosen = lax.broadcasted_iota(jnp.int32, x.shape, dim) == places[dim].astype(jnp.int32)
@@ -128,17 +130,17 @@ def _gather(step: Step, x: Array, dim: int, index: Array, sparse_grad: bool) -> 
 
 
 @lowers("scatter.src scatter.value")
-def _scatter(step: Step, x: Array, dim: int, index: Array, source: Any) -> Array:
+def _scatter(ctx: Context, x: Array, dim: int, index: Array, source: Any) -> Array:
     if not index.size:
         return x
     x = jnp.atleast_1d(x)
-    updated = _set_at(x, _places(step, x, dim, index), _source(source, index, x.dtype))
-    return updated.reshape(step.shape)
+    updated = _set_at(x, _places(ctx, x, dim, index), _source(source, index, x.dtype))
+    return updated.reshape(ctx.shape)
 
 
 @lowers("scatter_add scatter_reduce.two")
 def _scatter_reduce(
-    step: Step,
+    ctx: Context,
     x: Array,
     dim: int,
     index: Array,
@@ -148,8 +150,8 @@ def _scatter_reduce(
 ) -> Array:
     if not index.size:
         return x
-    x = jnp.atleast_1d(step.operand(x))
-    places, source = _places(step, x, dim, index), _source(source, index, x.dtype)
+    x = jnp.atleast_1d(ctx.operand(x))
+    places, source = _places(ctx, x, dim, index), _source(source, index, x.dtype)
     if x.dtype == jnp.bool_:
         x, source = x.astype(jnp.int64), source.astype(jnp.int64)
     if reduce == "prod":
@@ -171,48 +173,50 @@ def _scatter_reduce(
     if reduce == "mean":
         counts = jnp.maximum(jnp.full(x.shape, int(include_self)).at[places].add(1), 1)
         x = x / counts.astype(x.dtype) if is_float(x.dtype) else x // counts
-    return x.reshape(step.shape)
+    return x.reshape(ctx.shape)
 
 
 @lowers("scatter.reduce scatter.value_reduce")
-def _scatter_by(step: Step, x: Array, dim: int, index: Array, source: Any, reduce: str) -> Array:
-    return _scatter_reduce(step, x, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
+def _scatter_by(ctx: Context, x: Array, dim: int, index: Array, source: Any, reduce: str) -> Array:
+    return _scatter_reduce(ctx, x, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
 
 
 @lowers("index_reduce")
-def _index_reduce(step: Step, x: Array, dim: int, index: Array, source: Array, *how: Any) -> Array:
+def _index_reduce(
+    ctx: Context, x: Array, dim: int, index: Array, source: Array, *how: Any
+) -> Array:
     source = jnp.atleast_1d(source)
     index = lax.broadcast_in_dim(index.reshape(-1), source.shape, [dim % source.ndim])
-    return _scatter_reduce(step, x, dim, index, source, *how)
+    return _scatter_reduce(ctx, x, dim, index, source, *how)
 
 
 @lowers("take")
-def _take(step: Step, x: Array, index: Array) -> Array:
-    return x.reshape(-1)[step.index(index, x.size, wraps=True)]
+def _take(ctx: Context, x: Array, index: Array) -> Array:
+    return x.reshape(-1)[ctx.index(index, x.size, wraps=True)]
 
 
 @lowers("put")
-def _put(step: Step, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
+def _put(ctx: Context, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     if not index.size:
         return x
-    flat = _index_put(step, x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate)
+    flat = _index_put(ctx, x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate)
     return flat.reshape(x.shape)
 
 
 @lowers("masked_scatter")
-def _masked_scatter(step: Step, x: Array, mask: Array, source: Array) -> Array:
-    step.same_type(x, source)
-    mask = jnp.broadcast_to(mask, step.shape)
-    step.require(mask.sum() <= source.size, "the mask has more true elements than the source has")
+def _masked_scatter(ctx: Context, x: Array, mask: Array, source: Array) -> Array:
+    ctx.same_type(x, source)
+    mask = jnp.broadcast_to(mask, ctx.shape)
+    ctx.require(mask.sum() <= source.size, "the mask has more true elements than the source has")
     if not source.size:
-        return jnp.broadcast_to(x, step.shape)
+        return jnp.broadcast_to(x, ctx.shape)
     taken = source.reshape(-1).at[jnp.cumsum(mask.reshape(-1)) - 1].get(mode="clip")
-    return jnp.where(mask, taken.reshape(step.shape), x)
+    return jnp.where(mask, taken.reshape(ctx.shape), x)
 
 
 @lowers("embedding_bag.padding_idx")
 def _embedding_bag(
-    step: Step,
+    ctx: Context,
     table: Array,
     index: Array,
     offsets: Array,
@@ -223,31 +227,31 @@ def _embedding_bag(
     ends_with_offset: bool,
     padding: int | None,
 ) -> list[Array]:
-    bags = step.shape[0]
-    step.require(offsets[:1] == 0, "the first offset is not 0")
-    step.require(jnp.diff(offsets, append=index.size) >= 0, "the offsets are not in order")
+    bags = ctx.shape[0]
+    ctx.require(offsets[:1] == 0, "the first offset is not 0")
+    ctx.require(jnp.diff(offsets, append=index.size) >= 0, "the offsets are not in order")
     # Of equal maxima, eager's gradient goes to the first, and JAX's to all.
     table = without_gradient(table) if by_frequency or mode == 2 else table
-    rows = step.operand(table[step.index(index, table.shape[0])])
-    rows = rows if weights is None else rows * step.operand(weights)[:, None]
+    rows = ctx.operand(table[ctx.index(index, table.shape[0])])
+    rows = rows if weights is None else rows * ctx.operand(weights)[:, None]
     bag = jnp.searchsorted(offsets, jnp.arange(index.size), side="right") - 1
     if ends_with_offset:  # Eager's kernels disagree on what follows the last offset.
-        step.require(offsets[-1] == index.size, "the last offset is not the number of indices")
+        ctx.require(offsets[-1] == index.size, "the last offset is not the number of indices")
     if padding is not None:
         bag = jnp.where(index == padding % table.shape[0], bags, bag)
     counts = jnp.zeros((bags, 1), rows.dtype).at[bag].add(1, mode="drop")
     if mode == 2:
-        highest = jnp.full(step.shape, -jnp.inf, rows.dtype).at[bag].max(rows, mode="drop")
+        highest = jnp.full(ctx.shape, -jnp.inf, rows.dtype).at[bag].max(rows, mode="drop")
         result = jnp.where(counts > 0, highest, 0)
     else:
-        result = jnp.zeros(step.shape, rows.dtype).at[bag].add(rows, mode="drop")
+        result = jnp.zeros(ctx.shape, rows.dtype).at[bag].add(rows, mode="drop")
         result = result / jnp.maximum(counts, 1) if mode == 1 else result
     # The other results serve only the backward pass, and torch.nn.functional drops them.
-    return [result, *(jnp.zeros(other.shape, other.dtype) for other in step.results[1:])]
+    return [result, *(jnp.zeros(other.shape, other.dtype) for other in ctx.results[1:])]
 
 
 @lowers("repeat_interleave.Tensor")
-def _repeat_interleave(step: Step, repeats: Array, size: int | None) -> Array:
-    step.require(repeats >= 0, "a number of repeats is negative")
-    step.require(repeats.sum() == step.shape[0], "the repeats do not add up to output_size")
-    return jnp.searchsorted(jnp.cumsum(repeats), jnp.arange(step.shape[0]), side="right")
+def _repeat_interleave(ctx: Context, repeats: Array, size: int | None) -> Array:
+    ctx.require(repeats >= 0, "a number of repeats is negative")
+    ctx.require(repeats.sum() == ctx.shape[0], "the repeats do not add up to output_size")
+    return jnp.searchsorted(jnp.cumsum(repeats), jnp.arange(ctx.shape[0]), side="right")

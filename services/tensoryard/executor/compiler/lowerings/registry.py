@@ -7,15 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tensoryard.executor.compiler import arguments, internals
-from tensoryard.executor.compiler.lowerings.context import Step
+from tensoryard.executor.compiler import internals
+from tensoryard.executor.compiler.lowerings.context import Context
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# `Node.results` gives the dtype, and the rest only say where a tensor lies. Random numbers
+# come from the call's seed.
+IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 
 
 @dataclass(frozen=True)
 class Lowering:
-    """`function` takes a `Step`, and then the values from `arguments.bind`."""
+    """How the interpreter runs one op. `function` takes a `Context` and the bound arguments."""
 
     schema: tuple[internals.Parameter, ...]
     function: Callable[..., Any]
@@ -36,17 +40,17 @@ def lowers(names: str) -> Callable[[F], F]:
 
 
 def borrow(names: str, prepare: Callable[..., Any] | None = None) -> None:
-    """Registers torchax's lowerings. `prepare(step, *args)` returns the arguments to give them."""
+    """Registers torchax's lowerings. `prepare(ctx, *args)` returns the arguments to give them."""
     for op in _full_names(names):
         _register(op, _borrowed(op, prepare))
 
 
 def _borrowed(op: str, prepare: Callable[..., Any] | None) -> Callable[..., Any]:
     function = internals.torchax_function(op)
-    schema = [p for p in internals.parameters(op) if p.name not in arguments.IGNORED]
+    schema = [p for p in internals.parameters(op) if p.name not in IGNORED]
 
-    def lower(step: Step, *args: Any) -> Any:
-        given = list(zip(schema, prepare(step, *args) if prepare else args, strict=False))
+    def lower(ctx: Context, *args: Any) -> Any:
+        given = list(zip(schema, prepare(ctx, *args) if prepare else args, strict=False))
         # torchax leaves out the keyword parameters that it has no use for.
         keywords = {p.name: value for p, value in given if p.keyword_only and value != p.default}
         return function(*(value for p, value in given if not p.keyword_only), **keywords)

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tensoryard.executor.compiler.lowerings.context import Step, Unsupported, working_type
+from tensoryard.executor.compiler.lowerings.context import Context, Unsupported, working_type
 from tensoryard.executor.compiler.lowerings.gradients import sloped_like
 from tensoryard.executor.compiler.lowerings.registry import lowers
 
@@ -25,49 +25,49 @@ def _unrounded(product: Callable[..., Array], x: Array, y: Array) -> Array:
     return sloped_like(exact, product(x, y))
 
 
-def _matmul(step: Step, x: Array, y: Array) -> Array:
-    if _is_long(step, x):  # XLA fuses this into one loop, which a TPU can run.
+def _matmul(ctx: Context, x: Array, y: Array) -> Array:
+    if _is_long(ctx, x):  # XLA fuses this into one loop, which a TPU can run.
         y = y[..., None, :, :] if y.ndim > 1 else y[:, None]
-        return (x[..., None] * y).sum(-2).reshape(step.shape)
+        return (x[..., None] * y).sum(-2).reshape(ctx.shape)
     return jnp.matmul(x, y)
 
 
-def _is_long(step: Step, x: Array) -> bool:
+def _is_long(ctx: Context, x: Array) -> bool:
     """Whether these are 64-bit integers on a TPU, whose compiler has no product of them."""
-    return step.flow.compilation.layout.platform == "tpu" and x.dtype in (jnp.int64, jnp.uint64)
+    return ctx.flow.compilation.layout.platform == "tpu" and x.dtype in (jnp.int64, jnp.uint64)
 
 
 @lowers("mm bmm")
-def _mm(step: Step, x: Array, y: Array) -> Array:
-    step.same_type(x, y)
-    return _matmul(step, x, y)
+def _mm(ctx: Context, x: Array, y: Array) -> Array:
+    ctx.same_type(x, y)
+    return _matmul(ctx, x, y)
 
 
 @lowers("addmm")
-def _addmm(step: Step, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
-    step.same_type(bias, x, y)
-    product = _matmul(step, x, y) if _is_long(step, x) else _unrounded(jnp.matmul, x, y)
-    product = step.operand(alpha) * product
+def _addmm(ctx: Context, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
+    ctx.same_type(bias, x, y)
+    product = _matmul(ctx, x, y) if _is_long(ctx, x) else _unrounded(jnp.matmul, x, y)
+    product = ctx.operand(alpha) * product
     # With beta 0, torch ignores even a NaN in the bias.
-    return product if beta == 0 else product + step.operand(beta) * step.operand(bias)
+    return product if beta == 0 else product + ctx.operand(beta) * ctx.operand(bias)
 
 
 @lowers("_grouped_mm")
 def _grouped_mm(
-    step: Step, x: Array, y: Array, ends: Array | None, bias: Array | None, out_dtype: Any
+    ctx: Context, x: Array, y: Array, ends: Array | None, bias: Array | None, out_dtype: Any
 ) -> Array:
     """A mixture of experts: the rows of `x` up to each of `ends` go through one matrix of `y`."""
-    step.same_type(x, y)
+    ctx.same_type(x, y)
     if ends is None or bias is not None or (x.ndim, y.ndim) != (2, 3):
         raise Unsupported("other than on a matrix, a stack of matrices and offsets")
     counts = jnp.diff(ends, prepend=0).astype(jnp.int32)
-    step.require((counts >= 0) & (ends <= len(x)), "the offsets fall, or pass the last row")
+    ctx.require((counts >= 0) & (ends <= len(x)), "the offsets fall, or pass the last row")
     return _unrounded(functools.partial(lax.ragged_dot, group_sizes=counts), x, y)
 
 
 @lowers("convolution")
 def _convolution(
-    step: Step,
+    ctx: Context,
     x: Array,
     kernel: Array,
     bias: Array | None,
@@ -78,7 +78,7 @@ def _convolution(
     output_padding: list[int],
     groups: int,
 ) -> Array:
-    step.same_type(x, kernel, bias)
+    ctx.same_type(x, kernel, bias)
     rank = kernel.ndim - 2
     stride, padding, dilation, output_padding = (
         values * rank if len(values) == 1 else values
@@ -104,21 +104,21 @@ def _convolution(
         feature_group_count=groups,
     )
     y = _unrounded(convolve, x, kernel)
-    return y if bias is None else y + step.operand(bias).reshape(-1, *[1] * rank)
+    return y if bias is None else y + ctx.operand(bias).reshape(-1, *[1] * rank)
 
 
 @lowers("addbmm")
-def _addbmm(step: Step, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
+def _addbmm(ctx: Context, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
     batch, rows, inner = x.shape
     x, y = x.swapaxes(0, 1).reshape(rows, batch * inner), y.reshape(batch * inner, y.shape[2])
-    return _addmm(step, bias, x, y, beta, alpha)
+    return _addmm(ctx, bias, x, y, beta, alpha)
 
 
 @lowers("_trilinear")
-def _trilinear(step: Step, *args: Any) -> Array:
+def _trilinear(ctx: Context, *args: Any) -> Array:
     """The sum behind `torch.nn.Bilinear`."""
     factors, lacking, summed = args[:3], args[3:6], args[6]
-    step.same_type(*factors)
+    ctx.same_type(*factors)
     axes = range(factors[0].ndim + len(lacking[0]))
     operands: list[Any] = []
     for x, missing in zip(factors, lacking, strict=True):
@@ -128,5 +128,5 @@ def _trilinear(step: Step, *args: Any) -> Array:
 
 
 @lowers("addmv")
-def _addmv(step: Step, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
-    return _addmm(step, bias, x, y, beta, alpha)
+def _addmv(ctx: Context, bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
+    return _addmm(ctx, bias, x, y, beta, alpha)

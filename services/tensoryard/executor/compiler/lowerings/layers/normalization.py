@@ -6,26 +6,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tensoryard.executor.compiler.lowerings.context import Step
+from tensoryard.executor.compiler.lowerings.context import Context
 from tensoryard.executor.compiler.lowerings.gradients import flat_where
 from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
 
 Optional = Array | None
 
 
-def _widened(step: Step, *args: Any) -> list[Any]:
-    return [step.operand(arg) if isinstance(arg, Array) else arg for arg in args]
+def _widened(ctx: Context, *args: Any) -> list[Any]:
+    return [ctx.operand(arg) if isinstance(arg, Array) else arg for arg in args]
 
 
 borrow("_softmax _log_softmax", _widened)
 
 
 @lowers("_safe_softmax")
-def _safe_softmax(step: Step, x: Array, dim: int) -> Array:
+def _safe_softmax(ctx: Context, x: Array, dim: int) -> Array:
     """Gives zeros, and not NaN, where a mask hides everything."""
-    x = jnp.atleast_1d(step.operand(x))
+    x = jnp.atleast_1d(ctx.operand(x))
     blind = jnp.all(x == -jnp.inf, dim, keepdims=True)
-    return jnp.where(blind, 0, jax.nn.softmax(flat_where(blind, x), dim)).reshape(step.shape)
+    return jnp.where(blind, 0, jax.nn.softmax(flat_where(blind, x), dim)).reshape(ctx.shape)
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
@@ -36,28 +36,28 @@ def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 
 @lowers("native_layer_norm")
 def _layer_norm(
-    step: Step, x: Array, shape: list[int], weight: Optional, bias: Optional, eps: float
+    ctx: Context, x: Array, shape: list[int], weight: Optional, bias: Optional, eps: float
 ) -> list[Array]:
-    x = step.operand(x)
+    x = ctx.operand(x)
     mean, var = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
     scale = lax.rsqrt(var + eps)
     normal = (x - mean) * scale
-    normal = normal if weight is None else normal * step.operand(weight)
-    return [normal if bias is None else normal + step.operand(bias), mean, scale]
+    normal = normal if weight is None else normal * ctx.operand(weight)
+    return [normal if bias is None else normal + ctx.operand(bias), mean, scale]
 
 
-def _per_channel(step: Step, values: Array) -> Array:
-    return step.operand(values).reshape(-1, *[1] * (len(step.shape) - 2))
+def _per_channel(ctx: Context, values: Array) -> Array:
+    return ctx.operand(values).reshape(-1, *[1] * (len(ctx.shape) - 2))
 
 
-def _affine(step: Step, x: Array, weight: Optional, bias: Optional) -> Array:
-    x = x if weight is None else x * _per_channel(step, weight)
-    return x if bias is None else x + _per_channel(step, bias)
+def _affine(ctx: Context, x: Array, weight: Optional, bias: Optional) -> Array:
+    x = x if weight is None else x * _per_channel(ctx, weight)
+    return x if bias is None else x + _per_channel(ctx, bias)
 
 
 @lowers("native_group_norm")
 def _group_norm(
-    step: Step,
+    ctx: Context,
     x: Array,
     weight: Optional,
     bias: Optional,
@@ -67,31 +67,31 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> list[Array]:
-    grouped = step.operand(x).reshape(batch, groups, channels // groups * area)
+    grouped = ctx.operand(x).reshape(batch, groups, channels // groups * area)
     mean, var = _moments(grouped, (2,))
     scale = lax.rsqrt(var + eps)
     normal = ((grouped - mean) * scale).reshape(x.shape)
-    return [_affine(step, normal, weight, bias), mean[..., 0], scale[..., 0]]
+    return [_affine(ctx, normal, weight, bias), mean[..., 0], scale[..., 0]]
 
 
 def _batch_norm(
-    step: Step, x: Array, weight: Optional, bias: Optional, mean: Array, var: Array, eps: float
+    ctx: Context, x: Array, weight: Optional, bias: Optional, mean: Array, var: Array, eps: float
 ) -> list[Array]:
-    scale = lax.rsqrt(step.operand(var) + eps)
-    normal = (step.operand(x) - _per_channel(step, mean)) * _per_channel(step, scale)
+    scale = lax.rsqrt(ctx.operand(var) + eps)
+    normal = (ctx.operand(x) - _per_channel(ctx, mean)) * _per_channel(ctx, scale)
     # The statistics saved for the backward pass are empty on some devices in eval mode.
-    saved = step.results[1].shape[0]
-    return [_affine(step, normal, weight, bias), mean[:saved], scale[:saved]]
+    saved = ctx.results[1].shape[0]
+    return [_affine(ctx, normal, weight, bias), mean[:saved], scale[:saved]]
 
 
-def _statistics(step: Step, x: Array) -> tuple[Array, Array]:
-    mean, var = _moments(step.operand(x), (0, *range(2, x.ndim)))
+def _statistics(ctx: Context, x: Array) -> tuple[Array, Array]:
+    mean, var = _moments(ctx.operand(x), (0, *range(2, x.ndim)))
     return mean.reshape(-1), var.reshape(-1)
 
 
 @lowers("_native_batch_norm_legit_no_training")
 def _by_running_statistics(
-    step: Step,
+    ctx: Context,
     x: Array,
     weight: Optional,
     bias: Optional,
@@ -100,19 +100,19 @@ def _by_running_statistics(
     momentum: float,
     eps: float,
 ) -> list[Array]:
-    return _batch_norm(step, x, weight, bias, *lax.stop_gradient((mean, var)), eps)
+    return _batch_norm(ctx, x, weight, bias, *lax.stop_gradient((mean, var)), eps)
 
 
 @lowers("_native_batch_norm_legit.no_stats")
 def _by_batch_statistics(
-    step: Step, x: Array, weight: Optional, bias: Optional, _: bool, momentum: float, eps: float
+    ctx: Context, x: Array, weight: Optional, bias: Optional, _: bool, momentum: float, eps: float
 ) -> list[Array]:
-    return _batch_norm(step, x, weight, bias, *_statistics(step, x), eps)
+    return _batch_norm(ctx, x, weight, bias, *_statistics(ctx, x), eps)
 
 
 @lowers("_native_batch_norm_legit_functional")
 def _updating_statistics(
-    step: Step,
+    ctx: Context,
     x: Array,
     weight: Optional,
     bias: Optional,
@@ -123,20 +123,20 @@ def _updating_statistics(
     eps: float,
 ) -> list[Array]:
     if not training:
-        return [*_batch_norm(step, x, weight, bias, old_mean, old_var, eps), old_mean, old_var]
-    mean, var = _statistics(step, x)
-    count, results = x.size // x.shape[1], _batch_norm(step, x, weight, bias, mean, var, eps)
+        return [*_batch_norm(ctx, x, weight, bias, old_mean, old_var, eps), old_mean, old_var]
+    mean, var = _statistics(ctx, x)
+    count, results = x.size // x.shape[1], _batch_norm(ctx, x, weight, bias, mean, var, eps)
     mean, var = lax.stop_gradient((mean, var))
     return [
         *results,
-        (1 - momentum) * step.operand(old_mean) + momentum * mean,
-        (1 - momentum) * step.operand(old_var) + momentum * var * count / (count - 1),
+        (1 - momentum) * ctx.operand(old_mean) + momentum * mean,
+        (1 - momentum) * ctx.operand(old_var) + momentum * var * count / (count - 1),
     ]
 
 
 @lowers("_batch_norm_with_update_functional")
-def _always_updating(step: Step, *args: Any) -> list[Array]:
+def _always_updating(ctx: Context, *args: Any) -> list[Array]:
     x, weight, bias, old_mean, old_var, momentum, eps = args
-    results = _updating_statistics(step, x, weight, bias, old_mean, old_var, True, momentum, eps)
-    reserve = step.results[3]  # cuDNN's scratch space
+    results = _updating_statistics(ctx, x, weight, bias, old_mean, old_var, True, momentum, eps)
+    reserve = ctx.results[3]  # cuDNN's scratch space
     return [*results[:3], jnp.zeros(reserve.shape, reserve.dtype), *results[3:]]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tensoryard.executor.compiler.lowerings.context import Step, is_float, limits, nan_where
+from tensoryard.executor.compiler.lowerings.context import Context, is_float, limits, nan_where
 from tensoryard.executor.compiler.lowerings.registry import lowers
 
 
@@ -18,7 +18,7 @@ def _each(values: list[int] | int, rank: int) -> list[int]:
 
 
 def _slide(
-    step: Step,
+    ctx: Context,
     x: Array,
     start: Any,
     combine: Any,
@@ -29,7 +29,7 @@ def _slide(
 ) -> Array:
     """Pads the far edges as much as the result's shape needs, which covers `ceil_mode`."""
     outer = x.ndim - len(window)
-    sizes = zip(x.shape[outer:], step.shape[outer:], window, stride, padding, dilation, strict=True)
+    sizes = zip(x.shape[outer:], ctx.shape[outer:], window, stride, padding, dilation, strict=True)
     edges = [(p, (out - 1) * s + (w - 1) * d + 1 - size - p) for size, out, w, s, p, d in sizes]
     ones = [1] * outer
     pooled: Array = lax.reduce_window(
@@ -45,22 +45,29 @@ def _slide(
 
 
 def _max_pool(
-    rank: int, step: Step, x: Array, window: Any, stride: Any, padding: Any, dilation: Any, _: bool
+    rank: int,
+    ctx: Context,
+    x: Array,
+    window: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    _: bool,
 ) -> Array:
     if set(_each(dilation, rank)) != {1}:  # JAX cannot differentiate a dilated window.
-        return _max_pool_with_indices(rank, step, x, window, stride, padding, dilation, _)[0]
+        return _max_pool_with_indices(rank, ctx, x, window, stride, padding, dilation, _)[0]
     geometry = [_each(values, rank) for values in (window, stride or window, padding, dilation)]
-    pooled = _slide(step, step.operand(x), limits(x.dtype)[0], lax.max, *geometry)
+    pooled = _slide(ctx, ctx.operand(x), limits(x.dtype)[0], lax.max, *geometry)
     if not is_float(x.dtype):
         return pooled
     # XLA's vectorized CPU reductions can drop a NaN.
-    spoiled = _slide(step, jnp.isnan(x).astype(jnp.int8), 0, lax.max, *geometry)
+    spoiled = _slide(ctx, jnp.isnan(x).astype(jnp.int8), 0, lax.max, *geometry)
     return nan_where(spoiled, pooled)
 
 
 def _average_pool(
     rank: int,
-    step: Step,
+    ctx: Context,
     x: Array,
     window: Any,
     stride: Any,
@@ -69,13 +76,13 @@ def _average_pool(
     count_padding: bool,
     divisor: int | None = None,
 ) -> Array:
-    x = step.operand(x)
+    x = ctx.operand(x)
     window, stride, padding = (_each(v, rank) for v in (window, stride or window, padding))
-    total = _slide(step, x, 0, lax.add, window, stride, padding, [1] * rank)
+    total = _slide(ctx, x, 0, lax.add, window, stride, padding, [1] * rank)
     if divisor is not None:
         return lax.div(total, jnp.full_like(total, divisor))
     counts = jnp.ones((), jnp.int64)
-    sizes = zip(x.shape[-rank:], step.shape[-rank:], window, stride, padding, strict=True)
+    sizes = zip(x.shape[-rank:], ctx.shape[-rank:], window, stride, padding, strict=True)
     for size, out, width, hop, pad in sizes:
         starts, spill = jnp.arange(out) * hop - pad, pad if count_padding else 0
         covered = jnp.minimum(starts + width, size + spill) - jnp.maximum(starts, -spill)
@@ -89,8 +96,8 @@ for _rank in (1, 2, 3):
 
 
 @lowers("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
-def _adaptive_average_pool(step: Step, x: Array, sizes: list[int]) -> Array:
-    x = step.operand(x)
+def _adaptive_average_pool(ctx: Context, x: Array, sizes: list[int]) -> Array:
+    x = ctx.operand(x)
     for axis, out in enumerate(sizes, x.ndim - len(sizes)):
         x, size = jnp.moveaxis(x, axis, -1), x.shape[axis]
         bins = jnp.arange(out)[:, None]
@@ -101,7 +108,7 @@ def _adaptive_average_pool(step: Step, x: Array, sizes: list[int]) -> Array:
     return x
 
 
-def _best(step: Step, x: Array, windows: list[tuple[Array, Array]]) -> list[Array]:
+def _best(ctx: Context, x: Array, windows: list[tuple[Array, Array]]) -> list[Array]:
     """Each window's maximum, and its position among the pooled dimensions.
 
     `windows` has, for each of those, the positions in each window and whether each counts. Both
@@ -117,7 +124,7 @@ def _best(step: Step, x: Array, windows: list[tuple[Array, Array]]) -> list[Arra
         counts = counts & valid.reshape(*at.shape[:-2], *spread)
     width = math.prod(places.shape[-rank:])
     places, counts = (
-        jnp.broadcast_to(part, (*step.shape, *part.shape[-rank:])).reshape(*step.shape, width)
+        jnp.broadcast_to(part, (*ctx.shape, *part.shape[-rank:])).reshape(*ctx.shape, width)
         for part in (places, counts)
     )
     flat = x.reshape(*outer, math.prod(x.shape[-rank:]))
@@ -132,14 +139,21 @@ def _best(step: Step, x: Array, windows: list[tuple[Array, Array]]) -> list[Arra
 
 
 def _max_pool_with_indices(
-    rank: int, step: Step, x: Array, window: Any, stride: Any, padding: Any, dilation: Any, _: bool
+    rank: int,
+    ctx: Context,
+    x: Array,
+    window: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    _: bool,
 ) -> list[Array]:
     geometry = [_each(values, rank) for values in (window, stride or window, padding, dilation)]
     windows = [
         (jnp.arange(out)[:, None] * hop - pad + jnp.arange(width) * gap, jnp.array(True))
-        for out, width, hop, pad, gap in zip(step.shape[-rank:], *geometry, strict=True)
+        for out, width, hop, pad, gap in zip(ctx.shape[-rank:], *geometry, strict=True)
     ]
-    return _best(step, x, windows)
+    return _best(ctx, x, windows)
 
 
 for _rank in (2, 3):
@@ -147,18 +161,18 @@ for _rank in (2, 3):
 
 
 @lowers("adaptive_max_pool2d adaptive_max_pool3d")
-def _adaptive_max_pool(step: Step, x: Array, sizes: list[int]) -> list[Array]:
+def _adaptive_max_pool(ctx: Context, x: Array, sizes: list[int]) -> list[Array]:
     windows = []
     for size, out in zip(x.shape[-len(sizes) :], sizes, strict=True):
         bins = jnp.arange(out)[:, None]
         places = bins * size // out + jnp.arange(size // out + 2)
         windows.append((places, places < -(-(bins + 1) * size // out)))
-    return _best(step, x, windows)
+    return _best(ctx, x, windows)
 
 
 @lowers("fractional_max_pool2d fractional_max_pool3d")
 def _fractional_max_pool(
-    step: Step, x: Array, window: list[int], sizes: list[int], samples: Array
+    ctx: Context, x: Array, window: list[int], sizes: list[int], samples: Array
 ) -> list[Array]:
     rank, windows = len(sizes), []
     samples = samples[0] if x.ndim == rank + 1 else samples[: x.shape[0]]
@@ -169,24 +183,24 @@ def _fractional_max_pool(
         starts = ((bins.astype(x.dtype) + sample) * hop).astype(int) - (sample * hop).astype(int)
         starts = jnp.where(bins == out - 1, size - width, starts)
         windows.append((starts[..., None] + jnp.arange(width), jnp.array(True)))
-    return _best(step, x, windows)
+    return _best(ctx, x, windows)
 
 
 @lowers("max_pool2d_with_indices_backward")
-def _max_pool_backward(step: Step, gradient: Array, x: Array, *rest: Any) -> Array:
+def _max_pool_backward(ctx: Context, gradient: Array, x: Array, *rest: Any) -> Array:
     planes, area = math.prod(x.shape[:-2]), math.prod(x.shape[-2:])
-    places = step.index(rest[-1], area).reshape(planes, math.prod(gradient.shape[-2:]))
+    places = ctx.index(rest[-1], area).reshape(planes, math.prod(gradient.shape[-2:]))
     total = jnp.zeros((planes, area), gradient.dtype).at[jnp.arange(planes)[:, None], places]
     return total.add(gradient.reshape(places.shape)).reshape(x.shape)
 
 
 @lowers("col2im")
-def _fold(step: Step, x: Array, sizes: list[int], *geometry: list[int]) -> Array:
+def _fold(ctx: Context, x: Array, sizes: list[int], *geometry: list[int]) -> Array:
     places, sizes = [], _each(sizes, 2)
     for size, width, gap, pad, hop in zip(sizes, *(_each(g, 2) for g in geometry), strict=True):
         blocks = (size + 2 * pad - gap * (width - 1) - 1) // hop + 1
         at = jnp.arange(width)[:, None] * gap + jnp.arange(blocks) * hop - pad
         places.append(jnp.where(at < 0, size, at))
     rows, columns = jnp.broadcast_arrays(places[0][:, None, :, None], places[1][None, :, None, :])
-    x = step.operand(x).reshape(*step.shape[:-2], *rows.shape)
-    return jnp.zeros(step.shape, x.dtype).at[..., rows, columns].add(x, mode="drop")
+    x = ctx.operand(x).reshape(*ctx.shape[:-2], *rows.shape)
+    return jnp.zeros(ctx.shape, x.dtype).at[..., rows, columns].add(x, mode="drop")

@@ -9,17 +9,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from tensoryard.executor.compiler.lowerings.context import Step, Unsupported, is_float
+from tensoryard.executor.compiler.lowerings.context import Context, Unsupported, is_float
 from tensoryard.executor.compiler.lowerings.gradients import flat_where
 from tensoryard.executor.compiler.lowerings.registry import lowers
 
 Factors = list[float] | None
 
 
-def _resized(step: Step, x: Array, factors: Factors) -> Iterator[tuple[int, int, int, float]]:
+def _resized(ctx: Context, x: Array, factors: Factors) -> Iterator[tuple[int, int, int, float]]:
     """For each dimension that changes: its axis, both sizes, and input pixels per output pixel."""
     for axis in range(2, x.ndim):
-        size, out = x.shape[axis], step.shape[axis]
+        size, out = x.shape[axis], ctx.shape[axis]
         if size != out:
             yield axis, size, out, 1 / factors[axis - 2] if factors else size / out
         elif factors and factors[axis - 2] != 1:
@@ -27,8 +27,8 @@ def _resized(step: Step, x: Array, factors: Factors) -> Iterator[tuple[int, int,
             raise Unsupported("a scale_factor too small to change the size; give size instead")
 
 
-def _nearest(centre: float, step: Step, x: Array, sizes: Any, factors: Factors) -> Array:
-    for axis, size, out, scale in _resized(step, x, factors):
+def _nearest(centre: float, ctx: Context, x: Array, sizes: Any, factors: Factors) -> Array:
+    for axis, size, out, scale in _resized(ctx, x, factors):
         # In float32, whose rounding decides the pixel in torch too.
         sources = ((jnp.arange(out, dtype=jnp.float32) + centre) * scale).astype(jnp.int64)
         x = jnp.take(x, jnp.minimum(sources, size - 1), axis)
@@ -46,18 +46,18 @@ def _cubic(distance: Array, a: float = -0.75) -> Array:
     return jnp.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, outer)
 
 
-def _floats(step: Step, x: Array) -> Array:
+def _floats(ctx: Context, x: Array) -> Array:
     if not is_float(x.dtype):
         raise Unsupported(f"on {x.dtype}")
-    return step.operand(x)
+    return ctx.operand(x)
 
 
 def _interpolate(
-    cubic: bool, step: Step, x: Array, sizes: Any, align_corners: bool, factors: Factors
+    cubic: bool, ctx: Context, x: Array, sizes: Any, align_corners: bool, factors: Factors
 ) -> Array:
-    x = _floats(step, x)
+    x = _floats(ctx, x)
     kernel, taps = (_cubic, range(-1, 3)) if cubic else (_triangle, range(2))
-    for axis, size, out, scale in _resized(step, x, factors):
+    for axis, size, out, scale in _resized(ctx, x, factors):
         pixels = jnp.arange(out, dtype=x.dtype)
         if align_corners:
             sources = pixels * ((size - 1) / max(out - 1, 1))
@@ -73,10 +73,10 @@ def _interpolate(
 
 
 def _antialiased(
-    cubic: bool, step: Step, x: Array, sizes: Any, align_corners: bool, factors: Factors
+    cubic: bool, ctx: Context, x: Array, sizes: Any, align_corners: bool, factors: Factors
 ) -> Array:
-    x = _floats(step, x)
-    for axis, size, out, scale in _resized(step, x, factors):
+    x = _floats(ctx, x)
+    for axis, size, out, scale in _resized(ctx, x, factors):
         scale = (size - 1) / (out - 1) if align_corners and out > 1 else scale * (not align_corners)
         stretch = max(scale, 1)
         reach, centres = (1 + cubic) * stretch, (jnp.arange(out, dtype=x.dtype) + 0.5) * scale
@@ -91,10 +91,10 @@ def _antialiased(
 
 
 @lowers("_upsample_bilinear2d_aa")
-def _antialiased_to_size(step: Step, x: Array, sizes: Any, aligned: bool, *scales: Any) -> Array:
+def _antialiased_to_size(ctx: Context, x: Array, sizes: Any, aligned: bool, *scales: Any) -> Array:
     known = zip(scales, x.shape[2:], sizes, strict=True)
     factors = [scale or out / size for scale, size, out in known]
-    return _antialiased(False, step, x, sizes, aligned, factors)
+    return _antialiased(False, ctx, x, sizes, aligned, factors)
 
 
 for _rank in (1, 2, 3):
@@ -122,10 +122,10 @@ def _padded(place: Array, size: int, padding: int, align_corners: bool) -> Array
 
 
 @lowers("grid_sampler_2d grid_sampler_3d")
-def _sample(step: Step, x: Array, grid: Array, mode: int, padding: int, aligned: bool) -> Array:
-    step.same_type(x, grid)
-    step.require(jnp.isfinite(grid), "the grid holds NaN or infinity")
-    x, grid, axes = _floats(step, x), step.operand(grid), []
+def _sample(ctx: Context, x: Array, grid: Array, mode: int, padding: int, aligned: bool) -> Array:
+    ctx.same_type(x, grid)
+    ctx.require(jnp.isfinite(grid), "the grid holds NaN or infinity")
+    x, grid, axes = _floats(ctx, x), ctx.operand(grid), []
     for axis, size in enumerate(x.shape[2:]):
         unit = grid[..., -1 - axis] + 1
         place = unit * ((size - 1) / 2) if aligned else unit * (size / 2) - 0.5

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import linalg
 
-from tensoryard.executor.compiler.lowerings.context import Step, Unsupported, defaults_like
+from tensoryard.executor.compiler.lowerings.context import Context, Unsupported, defaults_like
 from tensoryard.executor.compiler.lowerings.gradients import sloped_like, without_gradient
 from tensoryard.executor.compiler.lowerings.registry import lowers
 
@@ -42,84 +42,86 @@ def _substitute(a: Array, b: Array, left_side: bool = True, **options: bool) -> 
 
 
 @lowers("linalg_solve_triangular")
-def _solve_triangular(step: Step, a: Array, b: Array, upper: bool, left: bool, unit: bool) -> Array:
+def _solve_triangular(
+    ctx: Context, a: Array, b: Array, upper: bool, left: bool, unit: bool
+) -> Array:
     return _substitute(a, b, left, lower=not upper, unit_diagonal=unit)
 
 
 @lowers("triangular_solve")
 def _triangular_solve(
-    step: Step, b: Array, a: Array, upper: bool, transpose: bool, unit: bool
+    ctx: Context, b: Array, a: Array, upper: bool, transpose: bool, unit: bool
 ) -> list[Array]:
     x = _substitute(a, b, lower=not upper, transpose_a=transpose, unit_diagonal=unit)
     return [x, _batched(a, b)[0]]
 
 
 @lowers("linalg_cholesky cholesky")
-def _cholesky(step: Step, a: Array, upper: bool) -> Array:
+def _cholesky(ctx: Context, a: Array, upper: bool) -> Array:
     factor = linalg.cholesky(_symmetric(a, upper), symmetrize_input=False)
-    step.require(_diagonal(factor) > 0, "the matrix is not positive-definite")
+    ctx.require(_diagonal(factor) > 0, "the matrix is not positive-definite")
     return factor.mT if upper else factor
 
 
 @lowers("linalg_cholesky_ex")
-def _cholesky_ex(step: Step, a: Array, upper: bool, check: bool) -> list[Array]:
+def _cholesky_ex(ctx: Context, a: Array, upper: bool, check: bool) -> list[Array]:
     # XLA does not say at which minor it failed, so a failure raises even where eager's would not.
-    return [_cholesky(step, a, upper), jnp.zeros(a.shape[:-2], jnp.int32)]
+    return [_cholesky(ctx, a, upper), jnp.zeros(a.shape[:-2], jnp.int32)]
 
 
 @lowers("cholesky_solve")
-def _cholesky_solve(step: Step, b: Array, factor: Array, upper: bool) -> Array:
+def _cholesky_solve(ctx: Context, b: Array, factor: Array, upper: bool) -> Array:
     factor = factor.mT if upper else factor
     return _substitute(factor, _substitute(factor, b, lower=True), lower=True, transpose_a=True)
 
 
 @lowers("cholesky_inverse")
-def _cholesky_inverse(step: Step, factor: Array, upper: bool) -> Array:
-    step.require(_diagonal(factor) != 0, "the factor is singular")
-    return _cholesky_solve(step, jnp.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
+def _cholesky_inverse(ctx: Context, factor: Array, upper: bool) -> Array:
+    ctx.require(_diagonal(factor) != 0, "the factor is singular")
+    return _cholesky_solve(ctx, jnp.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
 
 
 @lowers("linalg_lu_factor_ex")
-def _lu_factor_ex(step: Step, a: Array, pivot: bool, check: bool) -> list[Array]:
+def _lu_factor_ex(ctx: Context, a: Array, pivot: bool, check: bool) -> list[Array]:
     if not pivot:
         raise Unsupported("pivot=False")
     lu, pivots, _ = linalg.lu(a)
     if check:
-        step.require(_diagonal(lu) != 0, "the matrix is singular")
+        ctx.require(_diagonal(lu) != 0, "the matrix is singular")
     return [lu, pivots + 1, _first(_diagonal(lu) == 0)]
 
 
 @lowers("linalg_lu_factor")
-def _lu_factor(step: Step, a: Array, pivot: bool) -> list[Array]:
-    return _lu_factor_ex(step, a, pivot, True)[:2]
+def _lu_factor(ctx: Context, a: Array, pivot: bool) -> list[Array]:
+    return _lu_factor_ex(ctx, a, pivot, True)[:2]
 
 
-def _permutation(step: Step, pivots: Array, rows: int) -> Array:
+def _permutation(ctx: Context, pivots: Array, rows: int) -> Array:
     if not pivots.size:
         return jnp.broadcast_to(jnp.arange(rows), (*pivots.shape[:-1], rows))
-    return linalg.lu_pivots_to_permutation(step.index(pivots - 1, rows).astype(jnp.int32), rows)
+    return linalg.lu_pivots_to_permutation(ctx.index(pivots - 1, rows).astype(jnp.int32), rows)
 
 
 @lowers("lu_unpack")
-def _lu_unpack(step: Step, lu: Array, pivots: Array, data: bool, swaps: bool) -> list[Array]:
+def _lu_unpack(ctx: Context, lu: Array, pivots: Array, data: bool, swaps: bool) -> list[Array]:
     rows, rank, nothing = lu.shape[-2], min(lu.shape[-2:]), jnp.zeros(0, lu.dtype)
-    p = _permutation(step, pivots, rows)[..., None, :] == jnp.arange(rows)[:, None]
+    p = _permutation(ctx, pivots, rows)[..., None, :] == jnp.arange(rows)[:, None]
     lower = jnp.tril(lu[..., :rank], -1) + jnp.eye(rows, rank, dtype=lu.dtype)
     factors = [lower, jnp.triu(lu[..., :rank, :])] if data else [nothing, nothing]
     return [p if swaps else nothing, *factors]
 
 
 @lowers("linalg_lu")
-def _lu(step: Step, a: Array, pivot: bool) -> list[Array]:
-    lu, pivots, _ = _lu_factor_ex(step, a, pivot, False)
-    return _lu_unpack(step, lu, pivots, True, True)
+def _lu(ctx: Context, a: Array, pivot: bool) -> list[Array]:
+    lu, pivots, _ = _lu_factor_ex(ctx, a, pivot, False)
+    return _lu_unpack(ctx, lu, pivots, True, True)
 
 
 @lowers("linalg_lu_solve")
-def _lu_solve(step: Step, lu: Array, pivots: Array, b: Array, left: bool, adjoint: bool) -> Array:
+def _lu_solve(ctx: Context, lu: Array, pivots: Array, b: Array, left: bool, adjoint: bool) -> Array:
     if not left:
-        return _lu_solve(step, lu, pivots, b.mT, True, not adjoint).mT
-    lu, b, order = _batched(lu, b, _permutation(step, pivots, lu.shape[-1])[..., None])
+        return _lu_solve(ctx, lu, pivots, b.mT, True, not adjoint).mT
+    lu, b, order = _batched(lu, b, _permutation(ctx, pivots, lu.shape[-1])[..., None])
     if not b.size:
         return b
     if adjoint:
@@ -131,33 +133,33 @@ def _lu_solve(step: Step, lu: Array, pivots: Array, b: Array, left: bool, adjoin
 
 
 @lowers("linalg_solve_ex")
-def _solve_ex(step: Step, a: Array, b: Array, left: bool, check: bool) -> list[Array]:
-    step.same_type(a, b)
-    lu, pivots, info = _lu_factor_ex(step, a, True, check)
+def _solve_ex(ctx: Context, a: Array, b: Array, left: bool, check: bool) -> list[Array]:
+    ctx.same_type(a, b)
+    lu, pivots, info = _lu_factor_ex(ctx, a, True, check)
     if b.ndim == 1 or b.shape == a.shape[:-1]:
-        return [_lu_solve(step, lu, pivots, b[..., None], left, False)[..., 0], info]
-    return [_lu_solve(step, lu, pivots, b, left, False), info]
+        return [_lu_solve(ctx, lu, pivots, b[..., None], left, False)[..., 0], info]
+    return [_lu_solve(ctx, lu, pivots, b, left, False), info]
 
 
 @lowers("linalg_solve")
-def _solve(step: Step, a: Array, b: Array, left: bool) -> Array:
-    return _solve_ex(step, a, b, left, True)[0]
+def _solve(ctx: Context, a: Array, b: Array, left: bool) -> Array:
+    return _solve_ex(ctx, a, b, left, True)[0]
 
 
 @lowers("linalg_inv_ex")
-def _inverse_ex(step: Step, a: Array, check: bool) -> list[Array]:
-    lu, pivots, info = _lu_factor_ex(step, a, True, check)
-    return [_lu_solve(step, lu, pivots, jnp.eye(a.shape[-1], dtype=a.dtype), True, False), info]
+def _inverse_ex(ctx: Context, a: Array, check: bool) -> list[Array]:
+    lu, pivots, info = _lu_factor_ex(ctx, a, True, check)
+    return [_lu_solve(ctx, lu, pivots, jnp.eye(a.shape[-1], dtype=a.dtype), True, False), info]
 
 
 @lowers("linalg_inv")
-def _inverse(step: Step, a: Array) -> Array:
-    return _inverse_ex(step, a, True)[0]
+def _inverse(ctx: Context, a: Array) -> Array:
+    return _inverse_ex(ctx, a, True)[0]
 
 
 @lowers("linalg_tensorinv")
-def _tensor_inverse(step: Step, a: Array, leading: int) -> Array:
-    return _inverse(step, a.reshape(math.prod(a.shape[:leading]), -1)).reshape(step.shape)
+def _tensor_inverse(ctx: Context, a: Array, leading: int) -> Array:
+    return _inverse(ctx, a.reshape(math.prod(a.shape[:leading]), -1)).reshape(ctx.shape)
 
 
 def _signed_diagonal(a: Array) -> tuple[Array, Array]:
@@ -167,20 +169,20 @@ def _signed_diagonal(a: Array) -> tuple[Array, Array]:
 
 
 @lowers("linalg_det")
-def _determinant(step: Step, a: Array) -> Array:
+def _determinant(ctx: Context, a: Array) -> Array:
     sign, diagonal = _signed_diagonal(a)
     return sign * diagonal.prod(-1)
 
 
 @lowers("linalg_slogdet")
-def _log_determinant(step: Step, a: Array) -> list[Array]:
+def _log_determinant(ctx: Context, a: Array) -> list[Array]:
     sign, diagonal = _signed_diagonal(a)
     signs = (diagonal > 0).astype(a.dtype) - (diagonal < 0)
     return [sign * signs.prod(-1), jnp.log(jnp.abs(diagonal)).sum(-1)]
 
 
 @lowers("linalg_qr")
-def _qr(step: Step, a: Array, mode: str) -> list[Array]:
+def _qr(ctx: Context, a: Array, mode: str) -> list[Array]:
     rows, columns = a.shape[-2:]
     if rows < columns or (mode == "complete" and rows > columns):
         a = without_gradient(a)
@@ -189,39 +191,41 @@ def _qr(step: Step, a: Array, mode: str) -> list[Array]:
 
 
 @lowers("geqrf")
-def _reflectors(step: Step, a: Array) -> list[Array]:
+def _reflectors(ctx: Context, a: Array) -> list[Array]:
     packed, scales = jnp.linalg.qr(without_gradient(a), "raw")
     return [packed.mT, scales]
 
 
 @lowers("linalg_householder_product")
-def _householder_product(step: Step, a: Array, scales: Array) -> Array:
+def _householder_product(ctx: Context, a: Array, scales: Array) -> Array:
     if not scales.size:
         return jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape)
     return linalg.householder_product(*without_gradient((a, scales)))
 
 
 @lowers("ormqr")
-def _reflect(step: Step, a: Array, scales: Array, x: Array, left: bool, transpose: bool) -> Array:
+def _reflect(ctx: Context, a: Array, scales: Array, x: Array, left: bool, transpose: bool) -> Array:
     rows = a.shape[-2]
     square = jnp.pad(a[..., :rows], [(0, 0)] * (a.ndim - 1) + [(0, max(rows - a.shape[-1], 0))])
-    q = _householder_product(step, square, scales)
+    q = _householder_product(ctx, square, scales)
     q = q.mT if transpose else q
     return q @ x if left else x @ q
 
 
-def _finite(step: Step, a: Array) -> Array:
-    step.require(jnp.isfinite(a), "the matrix holds NaN or infinity")
+def _finite(ctx: Context, a: Array) -> Array:
+    ctx.require(jnp.isfinite(a), "the matrix holds NaN or infinity")
     return jnp.where(jnp.isfinite(a), a, 0)  # or an iteration might never end
 
 
-def _iterated(step: Step, function: Callable[[Array], Any], a: Array, smooth: bool) -> list[Array]:
+def _iterated(
+    ctx: Context, function: Callable[[Array], Any], a: Array, smooth: bool
+) -> list[Array]:
     """A decomposition that JAX spells out for a TPU only when it lowers the whole program.
 
     By then 64-bit types are on, and it would use products of int64. So it is lowered beforehand.
     """
-    a = _finite(step, a if smooth else without_gradient(a))
-    if step.flow.compilation.layout.platform != "tpu" or not a.size:
+    a = _finite(ctx, a if smooth else without_gradient(a))
+    if ctx.flow.compilation.layout.platform != "tpu" or not a.size:
         return jax.tree.leaves(function(a))
     with defaults_like(a.dtype):
         flat = jax.jit(lambda a: jax.tree.leaves(function(a)))
@@ -232,49 +236,49 @@ def _iterated(step: Step, function: Callable[[Array], Any], a: Array, smooth: bo
 
 
 @lowers("_linalg_svd")
-def _svd(step: Step, a: Array, full: bool, vectors: bool, driver: Any) -> list[Array]:
+def _svd(ctx: Context, a: Array, full: bool, vectors: bool, driver: Any) -> list[Array]:
     svd = functools.partial(jnp.linalg.svd, full_matrices=bool(full), compute_uv=bool(vectors))
-    found = _iterated(step, svd, a, smooth=not (vectors and full and a.shape[-2] != a.shape[-1]))
+    found = _iterated(ctx, svd, a, smooth=not (vectors and full and a.shape[-2] != a.shape[-1]))
     nothing = jnp.zeros(0, a.dtype)
     return found if vectors else [nothing, *found, nothing]
 
 
 @lowers("_linalg_eigh")
-def _eigh(step: Step, a: Array, triangle: str, vectors: bool) -> list[Array]:
-    values, found = _iterated(step, jnp.linalg.eigh, _symmetric(a, triangle.upper() == "U"), True)
+def _eigh(ctx: Context, a: Array, triangle: str, vectors: bool) -> list[Array]:
+    values, found = _iterated(ctx, jnp.linalg.eigh, _symmetric(a, triangle.upper() == "U"), True)
     # A gradient through the vectors depends on their signs, which are free.
     return [values, without_gradient(found) if vectors else jnp.zeros(0, a.dtype)]
 
 
 @lowers("linalg_eig")
-def _eig(step: Step, a: Array) -> list[Array]:
-    return list(jnp.linalg.eig(_finite(step, without_gradient(a))))
+def _eig(ctx: Context, a: Array) -> list[Array]:
+    return list(jnp.linalg.eig(_finite(ctx, without_gradient(a))))
 
 
 @lowers("_linalg_eigvals")
-def _eigenvalues(step: Step, a: Array) -> Array:
-    return _eig(step, a)[0]
+def _eigenvalues(ctx: Context, a: Array) -> Array:
+    return _eig(ctx, a)[0]
 
 
 @lowers("linalg_pinv.atol_rtol_tensor")
-def _pseudoinverse(step: Step, a: Array, atol: Any, rtol: Any, hermitian: bool) -> Array:
+def _pseudoinverse(ctx: Context, a: Array, atol: Any, rtol: Any, hermitian: bool) -> Array:
     if not a.size:
         return a.mT
     a = _symmetric(a, upper=False) if hermitian else a
-    u, s, vt = _iterated(step, functools.partial(jnp.linalg.svd, full_matrices=False), a, False)
-    atol = step.operand(0 if atol is None else atol)
+    u, s, vt = _iterated(ctx, functools.partial(jnp.linalg.svd, full_matrices=False), a, False)
+    atol = ctx.operand(0 if atol is None else atol)
     if rtol is None:
         rtol = jnp.where(atol > 0, 0, np.finfo(a.dtype).eps * max(a.shape[-2:]))
-    cutoff = jnp.maximum(atol[..., None], step.operand(rtol)[..., None] * s[..., :1])
+    cutoff = jnp.maximum(atol[..., None], ctx.operand(rtol)[..., None] * s[..., :1])
     return (vt.mT * jnp.where(s > cutoff, 1 / s, 0)[..., None, :]) @ u.mT
 
 
 @lowers("linalg_matrix_exp")
-def _matrix_exp(step: Step, a: Array) -> Array:
+def _matrix_exp(ctx: Context, a: Array) -> Array:
     if not a.size:
         return a
     # Taylor's series of a / 2**n, whose norm is under 1/2, squared n times.
-    a = without_gradient(step.operand(a))
+    a = without_gradient(ctx.operand(a))
     norm = jnp.abs(a).sum(-2, keepdims=True).max(-1, keepdims=True)
     halvings = jnp.maximum(jnp.frexp(norm)[1] + 1, 0)
     small, one = jnp.ldexp(a, -halvings), jnp.eye(a.shape[-1], dtype=a.dtype)

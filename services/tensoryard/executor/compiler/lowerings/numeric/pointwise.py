@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tensoryard.executor.compiler.lowerings.context import (
-    Step,
+    Context,
     Unsupported,
     convert,
     is_complex,
@@ -18,11 +18,11 @@ from tensoryard.executor.compiler.lowerings.gradients import flat_where, sloped_
 from tensoryard.executor.compiler.lowerings.registry import borrow, lowers
 
 
-def _operands(step: Step, *args: Any) -> list[Any]:
-    return [arg if isinstance(arg, str) else step.operand(arg) for arg in args]
+def _operands(ctx: Context, *args: Any) -> list[Any]:
+    return [arg if isinstance(arg, str) else ctx.operand(arg) for arg in args]
 
 
-def _comparable(step: Step, x: Any, y: Any) -> list[Array]:
+def _comparable(ctx: Context, x: Any, y: Any) -> list[Array]:
     return promoted(x, y)
 
 
@@ -44,23 +44,23 @@ borrow("isinf isnan")
 
 
 @lowers("add.Scalar add.Tensor")
-def _add(step: Step, x: Any, y: Any, alpha: Any) -> Array:
-    return step.operand(x) + _scaled(step, y, alpha)
+def _add(ctx: Context, x: Any, y: Any, alpha: Any) -> Array:
+    return ctx.operand(x) + _scaled(ctx, y, alpha)
 
 
 @lowers("sub.Scalar sub.Tensor")
-def _sub(step: Step, x: Any, y: Any, alpha: Any) -> Array:
-    return step.operand(x) - _scaled(step, y, alpha)
+def _sub(ctx: Context, x: Any, y: Any, alpha: Any) -> Array:
+    return ctx.operand(x) - _scaled(ctx, y, alpha)
 
 
-def _scaled(step: Step, y: Any, alpha: Any) -> Array:
-    return step.operand(y) if alpha == 1 else step.operand(y) * step.operand(alpha)
+def _scaled(ctx: Context, y: Any, alpha: Any) -> Array:
+    return ctx.operand(y) if alpha == 1 else ctx.operand(y) * ctx.operand(alpha)
 
 
-def _division(step: Step, x: Any, y: Any) -> tuple[Array, Array]:
-    dividend, divisor = step.operand(x), step.operand(y)
-    if not jnp.issubdtype(step.dtype, jnp.inexact):
-        step.require(jnp.broadcast_to(divisor, step.shape) != 0, "integer division by zero")
+def _division(ctx: Context, x: Any, y: Any) -> tuple[Array, Array]:
+    dividend, divisor = ctx.operand(x), ctx.operand(y)
+    if not jnp.issubdtype(ctx.dtype, jnp.inexact):
+        ctx.require(jnp.broadcast_to(divisor, ctx.shape) != 0, "integer division by zero")
     return dividend, divisor
 
 
@@ -80,8 +80,8 @@ def _quotient_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 @lowers("div.Scalar div.Tensor div.Scalar_mode div.Tensor_mode")
-def _div(step: Step, x: Any, y: Any, mode: str | None = None) -> Array:
-    x, y = _division(step, x, y)
+def _div(ctx: Context, x: Any, y: Any, mode: str | None = None) -> Array:
+    x, y = _division(ctx, x, y)
     if mode is None:
         return _quotient(x, y)
     if mode == "trunc":
@@ -98,34 +98,34 @@ def _broadcast(x: Array, y: Array) -> tuple[Array, Array]:
 
 
 @lowers("fmod.Scalar fmod.Tensor")
-def _fmod(step: Step, x: Any, y: Any) -> Array:
-    return jnp.fmod(*_division(step, x, convert(y, step.dtype)))
+def _fmod(ctx: Context, x: Any, y: Any) -> Array:
+    return jnp.fmod(*_division(ctx, x, convert(y, ctx.dtype)))
 
 
 @lowers("remainder.Scalar remainder.Tensor")
-def _remainder(step: Step, x: Any, y: Any) -> Array:
-    return jnp.remainder(*_division(step, x, convert(y, step.dtype)))
+def _remainder(ctx: Context, x: Any, y: Any) -> Array:
+    return jnp.remainder(*_division(ctx, x, convert(y, ctx.dtype)))
 
 
 @lowers("pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor")
-def _pow(step: Step, x: Any, y: Any) -> Array:
-    base = step.operand(x)
-    if is_complex(step.dtype):
+def _pow(ctx: Context, x: Any, y: Any) -> Array:
+    base = ctx.operand(x)
+    if is_complex(ctx.dtype):
         whole = not isinstance(y, Array | complex) and y in (-2, -1, 0, 1, 2, 3)
-        return base ** int(y) if whole else jnp.power(base, step.operand(y))
-    if is_float(step.dtype):
+        return base ** int(y) if whole else jnp.power(base, ctx.operand(y))
+    if is_float(ctx.dtype):
         if isinstance(y, Array) or y == 0:
-            return jnp.power(flat_where(y == 0, base), step.operand(y))
+            return jnp.power(flat_where(y == 0, base), ctx.operand(y))
         # torch has these shortcuts too, and they differ from pow() at -inf.
-        if y in (0.5, -0.5) and step.dtype != jnp.float16:
+        if y in (0.5, -0.5) and ctx.dtype != jnp.float16:
             return jnp.sqrt(base) if y > 0 else lax.rsqrt(base)
-        return base ** int(y) if y in (-2, -1, 2, 3) else jnp.power(base, step.operand(y))
-    if step.dtype == jnp.bool_:
-        return base | ~step.operand(y)
+        return base ** int(y) if y in (-2, -1, 2, 3) else jnp.power(base, ctx.operand(y))
+    if ctx.dtype == jnp.bool_:
+        return base | ~ctx.operand(y)
     if not isinstance(y, Array):
-        step.require(y >= 0, "an integer cannot be raised to a negative power")
+        ctx.require(y >= 0, "an integer cannot be raised to a negative power")
     # By squaring, over every bit: jnp.power reads only the low six of an integer exponent.
-    base, exponent = _broadcast(base, step.operand(y))
+    base, exponent = _broadcast(base, ctx.operand(y))
     power, square = jnp.ones_like(base), base
     for bit in range(8 * base.dtype.itemsize if isinstance(y, Array) else int(y).bit_length()):
         power, square = jnp.where((exponent >> bit) & 1, power * square, power), square * square
@@ -134,14 +134,14 @@ def _pow(step: Step, x: Any, y: Any) -> Array:
 
 def _choice(name: str, choose: Any, beats: Any) -> None:
     @lowers(f"{name}imum")
-    def with_nan(step: Step, x: Array, y: Array) -> Array:
-        x, y = step.operand(x), step.operand(y)
+    def with_nan(ctx: Context, x: Array, y: Array) -> Array:
+        x, y = ctx.operand(x), ctx.operand(y)
         model = jnp.where(x == y, (x + y) / 2, jnp.where(beats(x, y), x, y))
         return sloped_like(choose(x, y), model)
 
     @lowers(f"f{name}")
-    def without_nan(step: Step, x: Array, y: Array) -> Array:
-        x, y = step.operand(x), step.operand(y)
+    def without_nan(ctx: Context, x: Array, y: Array) -> Array:
+        x, y = ctx.operand(x), ctx.operand(y)
         return jnp.where(beats(x, y) | jnp.isnan(y), x, y)
 
 
@@ -150,80 +150,80 @@ _choice("min", jnp.minimum, jnp.less_equal)
 
 
 @lowers("erfc")
-def _erfc(step: Step, x: Array) -> Array:
-    return lax.erfc(step.operand(x))
+def _erfc(ctx: Context, x: Array) -> Array:
+    return lax.erfc(ctx.operand(x))
 
 
 @lowers("sinc")
-def _sinc(step: Step, x: Array) -> Array:
-    angle = jnp.pi * flat_where(x == 0, step.operand(x))
+def _sinc(ctx: Context, x: Array) -> Array:
+    angle = jnp.pi * flat_where(x == 0, ctx.operand(x))
     return jnp.where(x == 0, 1, jnp.sin(angle) / angle)
 
 
 @lowers("sign")
-def _sign(step: Step, x: Array) -> Array:
+def _sign(ctx: Context, x: Array) -> Array:
     return (x > 0).astype(jnp.int8) - (x < 0).astype(jnp.int8)  # 0 for NaN, as in torch
 
 
 @lowers("clamp clamp.Tensor")
-def _clamp(step: Step, x: Array, low: Any, high: Any) -> Array:
-    x = step.operand(x)
+def _clamp(ctx: Context, x: Array, low: Any, high: Any) -> Array:
+    x = ctx.operand(x)
     if low is not None:
-        low = step.operand(low)
-        model = low if high is None else flat_where(low == step.operand(high), low)
+        low = ctx.operand(low)
+        model = low if high is None else flat_where(low == ctx.operand(high), low)
         x = sloped_like(jnp.maximum(x, low), jnp.where(x >= low, x, model))
     if high is not None:
-        high = step.operand(high)
+        high = ctx.operand(high)
         x = sloped_like(jnp.minimum(x, high), jnp.where(x <= high, x, high))
     return x
 
 
 @lowers("hardtanh")
-def _hardtanh(step: Step, x: Array, low: Any, high: Any) -> Array:
-    return _clamp(step, flat_where((x == low) | (x == high), x), low, high)
+def _hardtanh(ctx: Context, x: Array, low: Any, high: Any) -> Array:
+    return _clamp(ctx, flat_where((x == low) | (x == high), x), low, high)
 
 
 @lowers("hardsigmoid")
-def _hardsigmoid(step: Step, x: Array) -> Array:
-    return _quotient(_hardtanh(step, step.operand(x) + 3, 0, 6), step.operand(6))
+def _hardsigmoid(ctx: Context, x: Array) -> Array:
+    return _quotient(_hardtanh(ctx, ctx.operand(x) + 3, 0, 6), ctx.operand(6))
 
 
 @lowers("hardswish")
-def _hardswish(step: Step, x: Array) -> Array:
-    return step.operand(x) * _hardsigmoid(step, x)
+def _hardswish(ctx: Context, x: Array) -> Array:
+    return ctx.operand(x) * _hardsigmoid(ctx, x)
 
 
 @lowers("leaky_relu")
-def _leaky_relu(step: Step, x: Array, slope: float) -> Array:
-    x = step.operand(x)
+def _leaky_relu(ctx: Context, x: Array, slope: float) -> Array:
+    x = ctx.operand(x)
     return jnp.where(x > 0, x, x * slope)
 
 
 @lowers("elu")
-def _elu(step: Step, x: Array, alpha: float, scale: float, input_scale: float) -> Array:
-    x = step.operand(x)
+def _elu(ctx: Context, x: Array, alpha: float, scale: float, input_scale: float) -> Array:
+    x = ctx.operand(x)
     return scale * jnp.where(x > 0, x, alpha * jnp.expm1(flat_where(x > 0, x) * input_scale))
 
 
 @lowers("softplus")
-def _softplus(step: Step, x: Array, beta: float, threshold: float) -> Array:
-    x = step.operand(x)
+def _softplus(ctx: Context, x: Array, beta: float, threshold: float) -> Array:
+    x = ctx.operand(x)
     linear = x * beta > threshold
     return jnp.where(linear, x, jnp.log1p(jnp.exp(flat_where(linear, x) * beta)) / beta)
 
 
 @lowers("where.self")
-def _where(step: Step, condition: Array, x: Any, y: Any) -> Array:
-    return jnp.where(condition, convert(x, step.dtype), convert(y, step.dtype))
+def _where(ctx: Context, condition: Array, x: Any, y: Any) -> Array:
+    return jnp.where(condition, convert(x, ctx.dtype), convert(y, ctx.dtype))
 
 
 @lowers("_assert_async.msg")
-def _assert(step: Step, condition: Array, message: str) -> None:
-    step.require(condition, message.rstrip("."))
+def _assert(ctx: Context, condition: Array, message: str) -> None:
+    ctx.require(condition, message.rstrip("."))
 
 
 @lowers("abs")
-def _abs(step: Step, x: Array) -> Array:
+def _abs(ctx: Context, x: Array) -> Array:
     return magnitude(x)
 
 
@@ -233,8 +233,8 @@ def magnitude(x: Array) -> Array:
 
 def _direct(names: str, function: Any) -> None:
     @lowers(names)
-    def lower(step: Step, *args: Any) -> Any:
-        return function(*_operands(step, *args))
+    def lower(ctx: Context, *args: Any) -> Any:
+        return function(*_operands(ctx, *args))
 
 
 _direct("copysign.Tensor copysign.Scalar", lambda x, y: jnp.copysign(flat_where(x == 0, x), y))
@@ -257,26 +257,26 @@ _direct(
 
 
 @lowers("ldexp.Tensor")
-def _ldexp(step: Step, x: Array, exponent: Array) -> Array:
+def _ldexp(ctx: Context, x: Array, exponent: Array) -> Array:
     if is_float(exponent.dtype):
-        return step.operand(x) * jnp.power(2, step.operand(exponent))
-    return jnp.ldexp(step.operand(x), jnp.clip(exponent.astype(jnp.int64), -4096, 4096))
+        return ctx.operand(x) * jnp.power(2, ctx.operand(exponent))
+    return jnp.ldexp(ctx.operand(x), jnp.clip(exponent.astype(jnp.int64), -4096, 4096))
 
 
 @lowers("nextafter")
-def _nextafter(step: Step, x: Array, towards: Array) -> Array:
-    x, towards = convert(x, step.dtype), convert(towards, step.dtype)
+def _nextafter(ctx: Context, x: Array, towards: Array) -> Array:
+    x, towards = convert(x, ctx.dtype), convert(towards, ctx.dtype)
     return sloped_like(jnp.nextafter(*lax.stop_gradient((x, towards))), flat_where(x == towards, x))
 
 
 @lowers("signbit")
-def _signbit(step: Step, x: Array) -> Array:
+def _signbit(ctx: Context, x: Array) -> Array:
     return jnp.signbit(x) if is_float(x.dtype) else x < 0
 
 
 @lowers("round.decimals")
-def _round(step: Step, x: Array, decimals: int) -> Array:
-    x, scale = step.operand(x), step.operand(10.0 ** min(abs(decimals), 308))
+def _round(ctx: Context, x: Array, decimals: int) -> Array:
+    x, scale = ctx.operand(x), ctx.operand(10.0 ** min(abs(decimals), 308))
     if decimals < 0:
         return jnp.round(_quotient(x, scale)) * scale
     return _quotient(jnp.round(x * scale), scale)

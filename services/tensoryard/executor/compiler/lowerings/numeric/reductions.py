@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tensoryard.executor.compiler.lowerings.context import (
-    Step,
+    Context,
     convert,
     is_complex,
     is_float,
@@ -28,15 +28,15 @@ def _axes(x: Array, dims: Dims) -> tuple[int, ...] | None:
     return (dims,) if isinstance(dims, int) else tuple(dims)
 
 
-def _input(step: Step, x: Array) -> Array:
+def _input(ctx: Context, x: Array) -> Array:
     """An op's `dtype` argument converts its input, not only its result."""
-    return step.operand(convert(x, step.dtype))
+    return ctx.operand(convert(x, ctx.dtype))
 
 
 def _reduction(names: str, reduce: Callable[..., Array]) -> None:
     @lowers(names)
-    def lower(step: Step, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-        return reduce(_input(step, x), _axes(x, dims)).reshape(step.shape)
+    def lower(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+        return reduce(_input(ctx, x), _axes(x, dims)).reshape(ctx.shape)
 
 
 def _extreme(reduce: Callable[..., Array]) -> Callable[..., Array]:
@@ -58,21 +58,21 @@ _reduction("amin min", _min)
 
 
 @lowers("any any.dim any.dims")
-def _any(step: Step, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-    return jnp.any(x != 0, () if dims == [] else _axes(x, dims)).reshape(step.shape)
+def _any(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return jnp.any(x != 0, () if dims == [] else _axes(x, dims)).reshape(ctx.shape)
 
 
 def _search(name: str, find: Callable[..., Array]) -> None:
     @lowers(f"arg{name}")
-    def position(step: Step, x: Array, dim: int | None, keepdim: bool) -> Array:
-        return find(jnp.atleast_1d(x), dim).reshape(step.shape)
+    def position(ctx: Context, x: Array, dim: int | None, keepdim: bool) -> Array:
+        return find(jnp.atleast_1d(x), dim).reshape(ctx.shape)
 
     @lowers(f"{name}.dim")
-    def both(step: Step, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    def both(ctx: Context, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
         # Taken by position, so that of equal values only that one gets a gradient.
         x = jnp.atleast_1d(x)
         places = find(x, dim, keepdims=True)
-        return jnp.take_along_axis(x, places, dim).reshape(step.shape), places.reshape(step.shape)
+        return jnp.take_along_axis(x, places, dim).reshape(ctx.shape), places.reshape(ctx.shape)
 
 
 _search("max", jnp.argmax)
@@ -80,34 +80,34 @@ _search("min", jnp.argmin)
 
 
 @lowers("var.correction")
-def _var(step: Step, x: Array, dims: Dims, correction: float | None, keepdim: bool) -> Array:
-    x, axes = step.operand(x), _axes(x, dims)
+def _var(ctx: Context, x: Array, dims: Dims, correction: float | None, keepdim: bool) -> Array:
+    x, axes = ctx.operand(x), _axes(x, dims)
     count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
     squares = jnp.square(x - x.mean(axes, keepdims=True)).sum(axes)
-    return (squares / max(count - (1 if correction is None else correction), 0)).reshape(step.shape)
+    return (squares / max(count - (1 if correction is None else correction), 0)).reshape(ctx.shape)
 
 
 @lowers("var_mean.correction")
-def _var_mean(step: Step, x: Array, dims: Dims, correction: Any, keepdim: bool) -> list[Array]:
-    mean = step.operand(x).mean(_axes(x, dims)).reshape(step.shape)
-    return [_var(step, x, dims, correction, keepdim), mean]
+def _var_mean(ctx: Context, x: Array, dims: Dims, correction: Any, keepdim: bool) -> list[Array]:
+    mean = ctx.operand(x).mean(_axes(x, dims)).reshape(ctx.shape)
+    return [_var(ctx, x, dims, correction, keepdim), mean]
 
 
 @lowers("std.correction")
-def _std(step: Step, x: Array, dims: Dims, correction: float | None, keepdim: bool) -> Array:
-    variance = _var(step, x, dims, correction, keepdim)
+def _std(ctx: Context, x: Array, dims: Dims, correction: float | None, keepdim: bool) -> Array:
+    variance = _var(ctx, x, dims, correction, keepdim)
     return jnp.sqrt(flat_where(variance == 0, variance))
 
 
 @lowers("std_mean.correction")
-def _std_mean(step: Step, x: Array, *how: Any) -> list[Array]:
-    return [_std(step, x, *how), _var_mean(step, x, *how)[1]]
+def _std_mean(ctx: Context, x: Array, *how: Any) -> list[Array]:
+    return [_std(ctx, x, *how), _var_mean(ctx, x, *how)[1]]
 
 
 @lowers("linalg_vector_norm")
-def _vector_norm(step: Step, x: Array, order: float, dims: Dims, keepdim: bool) -> Array:
+def _vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool) -> Array:
     x = jnp.abs(x) if is_complex(x.dtype) else x
-    return norm(step.operand(x), order, _axes(x, dims)).reshape(step.shape)
+    return norm(ctx.operand(x), order, _axes(x, dims)).reshape(ctx.shape)
 
 
 def norm(x: Array, order: float, axes: Any) -> Array:
@@ -122,29 +122,29 @@ def norm(x: Array, order: float, axes: Any) -> Array:
 
 
 @lowers("cumsum")
-def _cumsum(step: Step, x: Array, dim: int) -> Array:
-    return jnp.cumsum(jnp.atleast_1d(_input(step, x)), dim).reshape(step.shape)
+def _cumsum(ctx: Context, x: Array, dim: int) -> Array:
+    return jnp.cumsum(jnp.atleast_1d(_input(ctx, x)), dim).reshape(ctx.shape)
 
 
 @lowers("cumprod")
-def _cumprod(step: Step, x: Array, dim: int) -> Array:
-    return jnp.cumprod(jnp.atleast_1d(_input(step, x)), dim).reshape(step.shape)
+def _cumprod(ctx: Context, x: Array, dim: int) -> Array:
+    return jnp.cumprod(jnp.atleast_1d(_input(ctx, x)), dim).reshape(ctx.shape)
 
 
 @lowers("sort")
-def _sort(step: Step, x: Array, dim: int, descending: bool) -> list[Array]:
+def _sort(ctx: Context, x: Array, dim: int, descending: bool) -> list[Array]:
     x = jnp.atleast_1d(x)
     order = jnp.argsort(x, dim, stable=True, descending=descending)
-    kept = step.shape[dim] if step.shape else 1  # fewer for topk
+    kept = ctx.shape[dim] if ctx.shape else 1  # fewer for topk
     order = lax.slice_in_dim(order, 0, kept, axis=dim % x.ndim)
-    return [jnp.take_along_axis(x, order, dim).reshape(step.shape), order.reshape(step.shape)]
+    return [jnp.take_along_axis(x, order, dim).reshape(ctx.shape), order.reshape(ctx.shape)]
 
 
 @lowers("sort.stable")
-def _stable_sort(step: Step, x: Array, stable: Any, dim: int, descending: bool) -> list[Array]:
-    return _sort(step, x, dim, descending)
+def _stable_sort(ctx: Context, x: Array, stable: Any, dim: int, descending: bool) -> list[Array]:
+    return _sort(ctx, x, dim, descending)
 
 
 @lowers("topk")
-def _topk(step: Step, x: Array, k: int, dim: int, largest: bool, ordered: bool) -> list[Array]:
-    return _sort(step, x, dim, largest)
+def _topk(ctx: Context, x: Array, k: int, dim: int, largest: bool, ordered: bool) -> list[Array]:
+    return _sort(ctx, x, dim, largest)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.scipy import special
 
 from tensoryard.executor.compiler.lowerings.context import (
-    Step,
+    Context,
     Unsupported,
     convert,
     defaults_like,
@@ -29,9 +29,9 @@ def _function(name: str, function: Callable[..., Array], smooth: bool = False) -
     """`smooth` says that the function's gradient is torch's."""
 
     @lowers(name)
-    def lower(step: Step, *args: Any) -> Array:
-        operands = jnp.broadcast_arrays(*map(step.operand, args))
-        with defaults_like(step.dtype):
+    def lower(ctx: Context, *args: Any) -> Array:
+        operands = jnp.broadcast_arrays(*map(ctx.operand, args))
+        with defaults_like(ctx.dtype):
             return function(*(operands if smooth else without_gradient(operands)))
 
 
@@ -111,17 +111,17 @@ def _digamma(x: Array) -> Array:
 
 
 @lowers("polygamma")
-def _polygamma(step: Step, n: int, x: Array) -> Array:
+def _polygamma(ctx: Context, n: int, x: Array) -> Array:
     if not 0 <= n <= 170:
         raise Unsupported("an order outside 0 to 170")
-    x = step.operand(x)
+    x = ctx.operand(x)
     if n == 1:
         # At these poles eager returns a large number that is all rounding error.
-        step.require((x >= 0) | (x != jnp.floor(x)), "trigamma of a negative integer is undefined")
-    with defaults_like(step.dtype):
+        ctx.require((x >= 0) | (x != jnp.floor(x)), "trigamma of a negative integer is undefined")
+    with defaults_like(ctx.dtype):
         if n == 0:
             return _digamma(x)
-        factor = step.operand((-1.0) ** (n + 1) * math.factorial(n))
+        factor = ctx.operand((-1.0) ** (n + 1) * math.factorial(n))
         return factor * _hurwitz(jnp.full_like(x, n + 1), without_gradient(x))
 
 
@@ -176,14 +176,14 @@ _function("special_airy_ai", _airy)
 
 # In the result's type, so that they overflow where eager does.
 @lowers("i0 special_modified_bessel_i0")
-def _i0(step: Step, x: Array) -> Array:
-    x = flat_where(x == 0, step.operand(x))
+def _i0(ctx: Context, x: Array) -> Array:
+    x = flat_where(x == 0, ctx.operand(x))
     return jnp.exp(jnp.abs(x)) * lax.bessel_i0e(x)
 
 
 @lowers("special_i1 special_modified_bessel_i1")
-def _i1(step: Step, x: Array) -> Array:
-    return jnp.exp(jnp.abs(step.operand(x))) * lax.bessel_i1e(step.operand(x))
+def _i1(ctx: Context, x: Array) -> Array:
+    return jnp.exp(jnp.abs(ctx.operand(x))) * lax.bessel_i1e(ctx.operand(x))
 
 
 def _orthogonal(
@@ -192,10 +192,10 @@ def _orthogonal(
     """`first(x)` has degree 1. `following(x, k, p, q)` has k + 1, if p has k - 1 and q has k."""
 
     @lowers(f"special_{name}")
-    def lower(step: Step, x: Array, n: Array) -> Array:
-        x, n = jnp.broadcast_arrays(step.operand(x), convert(n, jnp.int64))
+    def lower(ctx: Context, x: Array, n: Array) -> Array:
+        x, n = jnp.broadcast_arrays(ctx.operand(x), convert(n, jnp.int64))
         x = without_gradient(x + x - 1 if shift else x)
-        step.require(n <= MAX_ITERATIONS, f"a degree is over the limit of {MAX_ITERATIONS}")
+        ctx.require(n <= MAX_ITERATIONS, f"a degree is over the limit of {MAX_ITERATIONS}")
 
         def advance(k: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             p, q = pair

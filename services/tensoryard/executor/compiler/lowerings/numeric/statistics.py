@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from tensoryard.executor.compiler.lowerings.context import (
-    Step,
+    Context,
     Unsupported,
     convert,
     is_float,
@@ -26,28 +26,28 @@ def _sorted(x: Array, dim: int) -> tuple[Array, Array]:
     return jnp.take_along_axis(x, order, -1), order
 
 
-def _pick(step: Step, choices: tuple[Array, Array], rank: Array) -> list[Array]:
-    return [jnp.take_along_axis(x, rank[..., None], -1).reshape(step.shape) for x in choices]
+def _pick(ctx: Context, choices: tuple[Array, Array], rank: Array) -> list[Array]:
+    return [jnp.take_along_axis(x, rank[..., None], -1).reshape(ctx.shape) for x in choices]
 
 
 @lowers("kthvalue")
-def _kth(step: Step, x: Array, k: int, dim: int, keepdim: bool) -> list[Array]:
-    return [part[..., k - 1].reshape(step.shape) for part in _sorted(x, dim)]
+def _kth(ctx: Context, x: Array, k: int, dim: int, keepdim: bool) -> list[Array]:
+    return [part[..., k - 1].reshape(ctx.shape) for part in _sorted(x, dim)]
 
 
 def _median(name: str, skips_nan: bool) -> None:
     @lowers(f"{name}.dim")
-    def along(step: Step, x: Array, dim: int, keepdim: bool) -> list[Array]:
+    def along(ctx: Context, x: Array, dim: int, keepdim: bool) -> list[Array]:
         values, order = _sorted(x, dim)
         numbers = (~jnp.isnan(values)).sum(-1)
         rank = jnp.maximum(numbers - 1, 0) // 2
         if not skips_nan:
             rank = jnp.where(numbers < values.shape[-1], numbers, rank)
-        return _pick(step, (values, order), rank)
+        return _pick(ctx, (values, order), rank)
 
     @lowers(name)
-    def overall(step: Step, x: Array) -> Array:
-        return along(step, x.reshape(-1), 0, False)[0] if x.size else convert(math.nan, step.dtype)
+    def overall(ctx: Context, x: Array) -> Array:
+        return along(ctx, x.reshape(-1), 0, False)[0] if x.size else convert(math.nan, ctx.dtype)
 
 
 _median("median", skips_nan=False)
@@ -55,12 +55,12 @@ _median("nanmedian", skips_nan=True)
 
 
 @lowers("mode")
-def _mode(step: Step, x: Array, dim: int, keepdim: bool) -> list[Array]:
+def _mode(ctx: Context, x: Array, dim: int, keepdim: bool) -> list[Array]:
     values, order = _sorted(x, dim)
     places = jnp.arange(values.shape[-1])
     starts = jnp.where(values != jnp.roll(values, 1, -1), places, 0)
     return _pick(
-        step,
+        ctx,
         (values, order),
         jnp.argmax(places - lax.cummax(starts, x.ndim - 1 if x.ndim else 0), -1),
     )
@@ -68,7 +68,7 @@ def _mode(step: Step, x: Array, dim: int, keepdim: bool) -> list[Array]:
 
 def _running(name: str, beats: Any) -> None:
     @lowers(name)
-    def lower(step: Step, x: Array, dim: int) -> list[Array]:
+    def lower(ctx: Context, x: Array, dim: int) -> list[Array]:
         def later_wins_ties(old: tuple[Array, ...], new: tuple[Array, ...]) -> tuple[Array, ...]:
             wins = jnp.isnan(new[0]) | beats(new[0], old[0])
             return tuple(jnp.where(wins, b, a) for a, b in zip(old, new, strict=True))
@@ -76,7 +76,7 @@ def _running(name: str, beats: Any) -> None:
         x = jnp.atleast_1d(x)
         places = lax.broadcasted_iota(jnp.int64, x.shape, dim % x.ndim)
         found = lax.associative_scan(later_wins_ties, (x, places), axis=dim % x.ndim)
-        return [part.reshape(step.shape) for part in found]
+        return [part.reshape(ctx.shape) for part in found]
 
 
 _running("cummax", jnp.greater_equal)
@@ -84,17 +84,17 @@ _running("cummin", jnp.less_equal)
 
 
 @lowers("logcumsumexp")
-def _logcumsumexp(step: Step, x: Array, dim: int) -> Array:
-    x = jnp.atleast_1d(step.operand(x))
-    return lax.cumlogsumexp(x, dim % x.ndim).reshape(step.shape)
+def _logcumsumexp(ctx: Context, x: Array, dim: int) -> Array:
+    x = jnp.atleast_1d(ctx.operand(x))
+    return lax.cumlogsumexp(x, dim % x.ndim).reshape(ctx.shape)
 
 
 @lowers("searchsorted.Tensor searchsorted.Scalar")
 def _search(
-    step: Step, edges: Array, x: Any, _: bool, right: bool, side: str | None, sorter: Array | None
+    ctx: Context, edges: Array, x: Any, _: bool, right: bool, side: str | None, sorter: Array | None
 ) -> Array:
     if sorter is not None:
-        edges = jnp.take_along_axis(edges, step.index(sorter, edges.shape[-1]), -1)
+        edges = jnp.take_along_axis(edges, ctx.index(sorter, edges.shape[-1]), -1)
     edges, x = promoted(edges, x)
     size, right = edges.shape[-1], right or side == "right"
     low, high = jnp.zeros(x.shape, jnp.int64), jnp.full(x.shape, size)
@@ -111,54 +111,54 @@ def _search(
 
 
 @lowers("bucketize.Tensor bucketize.Scalar")
-def _bucketize(step: Step, x: Any, edges: Array, narrow: bool, right: bool) -> Array:
-    return _search(step, edges, x, narrow, right, None, None)
+def _bucketize(ctx: Context, x: Any, edges: Array, narrow: bool, right: bool) -> Array:
+    return _search(ctx, edges, x, narrow, right, None, None)
 
 
-def _range(step: Step, x: Array, low: Any, high: Any, margin: float) -> tuple[Array, Array]:
+def _range(ctx: Context, x: Array, low: Any, high: Any, margin: float) -> tuple[Array, Array]:
     """A histogram's ends. If they are equal, those of the data take their place."""
     if low == high and x.size:
-        step.require(jnp.isfinite(x), "the range of the data is not finite")
+        ctx.require(jnp.isfinite(x), "the range of the data is not finite")
         low, high = x.min(), x.max()
     low, high = convert(low, x.dtype), convert(high, x.dtype)
-    step.require(low <= high, "the range ends before it starts")
+    ctx.require(low <= high, "the range ends before it starts")
     return jnp.where(low == high, low - margin, low), jnp.where(low == high, high + margin, high)
 
 
 @lowers("histc")
-def _histc(step: Step, x: Array, bins: int, low: Any, high: Any) -> Array:
+def _histc(ctx: Context, x: Array, bins: int, low: Any, high: Any) -> Array:
     if not is_float(x.dtype) or x.dtype.itemsize < 4:
         raise Unsupported(f"on {x.dtype}")
     x = x.reshape(-1)
-    low, high = _range(step, x, low, high, 1)
+    low, high = _range(ctx, x, low, high, 1)
     width = jnp.where(jnp.isnan(x), x, high - low)  # no constant, so that XLA really divides
     places = jnp.minimum(((x - low) * bins / width).astype(jnp.int64), bins - 1)
     return jnp.zeros(bins, jnp.int64).at[places].add((x >= low) & (x <= high), mode="drop")
 
 
 @lowers("_cdist_forward")
-def _distances(step: Step, x: Array, y: Array, p: float, mode: int | None = None) -> Array:
-    gaps = step.operand(x)[..., :, None, :] - step.operand(y)[..., None, :, :]
-    return norm(gaps, p, -1) if gaps.size else jnp.zeros(step.shape, step.dtype)
+def _distances(ctx: Context, x: Array, y: Array, p: float, mode: int | None = None) -> Array:
+    gaps = ctx.operand(x)[..., :, None, :] - ctx.operand(y)[..., None, :, :]
+    return norm(gaps, p, -1) if gaps.size else jnp.zeros(ctx.shape, ctx.dtype)
 
 
 @lowers("_pdist_forward")
-def _pairwise_distances(step: Step, x: Array, p: float) -> Array:
-    first, second = jnp.nonzero(~jnp.tri(len(x), dtype=bool), size=step.shape[0])
-    gaps = step.operand(x)[first] - step.operand(x)[second]
-    return norm(gaps, p, -1) if gaps.size else jnp.zeros(step.shape, step.dtype)
+def _pairwise_distances(ctx: Context, x: Array, p: float) -> Array:
+    first, second = jnp.nonzero(~jnp.tri(len(x), dtype=bool), size=ctx.shape[0])
+    gaps = ctx.operand(x)[first] - ctx.operand(x)[second]
+    return norm(gaps, p, -1) if gaps.size else jnp.zeros(ctx.shape, ctx.dtype)
 
 
 @lowers("nonzero_static")
-def _nonzero(step: Step, x: Array, size: int, fill: int) -> Array:
+def _nonzero(ctx: Context, x: Array, size: int, fill: int) -> Array:
     if not (x.size and x.ndim and size):
-        return jnp.full(step.shape, fill)
+        return jnp.full(ctx.shape, fill)
     return jnp.stack(jnp.nonzero(x, size=size, fill_value=fill), -1)
 
 
 @lowers("segment_reduce")
 def _segment_reduce(
-    step: Step,
+    ctx: Context,
     x: Array,
     reduce: str,
     lengths: Array | None,
@@ -173,9 +173,9 @@ def _segment_reduce(
             raise Unsupported("neither lengths nor offsets")
         offsets = jnp.pad(lengths.cumsum(-1), [(0, 0)] * (lengths.ndim - 1) + [(1, 0)])
         if not unsafe:
-            step.require(lengths >= 0, "a length is negative")
-            step.require(offsets[..., -1] == x.shape[axis], "the lengths do not add up to the size")
-    axis, x = offsets.ndim - 1, step.operand(x)
+            ctx.require(lengths >= 0, "a length is negative")
+            ctx.require(offsets[..., -1] == x.shape[axis], "the lengths do not add up to the size")
+    axis, x = offsets.ndim - 1, ctx.operand(x)
     ends = offsets.reshape(offsets.shape + (1,) * (x.ndim - axis))
     starts, stops = (lax.slice_in_dim(ends, a, b, axis=axis) for a, b in ((0, -1), (1, None)))
     places = jnp.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
@@ -188,7 +188,7 @@ def _segment_reduce(
     members = jnp.where(inside, jnp.expand_dims(x, axis), convert(neutral, x.dtype))
     total = lax.reduce(members, np.array(neutral, x.dtype), lambda a, b: combine(a, b), [axis + 1])
     total = nan_where(jnp.isnan(members).any(axis + 1), total)
-    total = total if initial is None else combine(total, step.operand(initial))
+    total = total if initial is None else combine(total, ctx.operand(initial))
     if reduce != "mean":
         return jnp.asarray(total)
     counts = inside.sum(axis + 1)
@@ -196,5 +196,5 @@ def _segment_reduce(
 
 
 @lowers("dist")
-def _distance(step: Step, x: Array, y: Array, p: float) -> Array:
-    return norm(step.operand(x) - step.operand(y), p, None)
+def _distance(ctx: Context, x: Array, y: Array, p: float) -> Array:
+    return norm(ctx.operand(x) - ctx.operand(y), p, None)

@@ -14,16 +14,24 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from tensoryard.executor.compiler.lowerings.context import Compilation, Step, Unsupported, is_float
+from tensoryard.executor.compiler.lowerings.context import (
+    Compilation,
+    Context,
+    Unsupported,
+    is_float,
+)
 from tensoryard.executor.compiler.lowerings.layers.attention import blocked, kernels
-from tensoryard.executor.compiler.lowerings.layers.attention.problem import Operands, Options
+from tensoryard.executor.compiler.lowerings.layers.attention.problem import (
+    AttentionOptions,
+    Operands,
+)
 from tensoryard.executor.compiler.lowerings.registry import lowers
 from tensoryard.executor.devices.layout import AXES, Layout
 
 
 @lowers("scaled_dot_product_attention")
 def _attention(
-    step: Step,
+    ctx: Context,
     query: Array,
     key: Array,
     value: Array,
@@ -33,21 +41,21 @@ def _attention(
     scale: float | None,
     grouped: bool,
 ) -> Array:
-    step.same_type(query, key, value)
+    ctx.same_type(query, key, value)
     if not is_float(query.dtype):
         raise Unsupported(f"on {query.dtype}")
     if not 0 <= dropout <= 1:
         raise Unsupported("a dropout_p outside 0 to 1")
-    if not (math.prod(step.shape) and key.shape[-2]):
-        return jnp.zeros(step.shape, step.dtype)
-    given = _operands(step.shape, query, key, value, mask)
+    if not (math.prod(ctx.shape) and key.shape[-2]):
+        return jnp.zeros(ctx.shape, ctx.dtype)
+    given = _operands(ctx.shape, query, key, value, mask)
     if dropout:
-        seeds = jax.random.bits(step.flow.key(), (*given.query.shape[:3], 2), jnp.uint32)
+        seeds = jax.random.bits(ctx.flow.key(), (*given.query.shape[:3], 2), jnp.uint32)
         given = given._replace(seeds=seeds)
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
-    compilation = step.flow.compilation
-    attend = functools.partial(_attend, compilation, Options(scale, bool(causal), dropout))
-    return _on_each_device(attend, given, compilation.layout).reshape(step.shape)
+    compilation = ctx.flow.compilation
+    attend = functools.partial(_attend, compilation, AttentionOptions(scale, bool(causal), dropout))
+    return _on_each_device(attend, given, compilation.layout).reshape(ctx.shape)
 
 
 def _operands(
@@ -86,7 +94,7 @@ def _operands(
     return Operands(query, key, value, mask)
 
 
-def _attend(compilation: Compilation, options: Options, given: Operands) -> Array:
+def _attend(compilation: Compilation, options: AttentionOptions, given: Operands) -> Array:
     layout = compilation.layout
     kernel = kernels.BY_PLATFORM.get(layout.platform) if compilation.use_kernels else None
     result: Array

@@ -26,7 +26,7 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Options:
+class AttentionOptions:
     """The arguments of `scaled_dot_product_attention` that are no tensors."""
 
     scale: float

@@ -5,19 +5,20 @@ import pytest
 
 from tensoryard import errors
 from tensoryard.executor.devices.layout import Layout
-from tensoryard.executor.state.budget import Residency
+from tensoryard.executor.runner import Runner
+from tensoryard.executor.state.budget import Budget
 from tensoryard.executor.state.sessions import MAX_SESSIONS, Sessions
 from tests.executor.programs import floats, spec
 
 
 def sessions_in(budget_bytes, **options):
     layout = Layout(jax.devices("cpu")[:1])
-    return Sessions(layout, Residency(budget_bytes, None), 4, idle_seconds=10, **options)
+    return Sessions(layout, Runner(None, Budget(budget_bytes, None)), 4, idle_seconds=10, **options)
 
 
 def write(sessions, principal, name):
     with sessions.use(principal, name) as session:
-        return sessions.write(session, "", spec(), [floats(1)], call=None)
+        return session.write("", spec(), [floats(1)], call=None)
 
 
 def test_a_session_expires_unless_it_is_used_and_frees_its_room():
@@ -33,12 +34,12 @@ def test_a_session_expires_unless_it_is_used_and_frees_its_room():
             pass
         now[0] = 10
         sessions.expire()
-        assert sessions.get(session, busy).array == 1
+        assert session.get(busy).array == 1
     write(sessions, "bob", "")
     with sessions.use("ada", "used") as session:
-        assert sessions.get(session, used).array == 1
+        assert session.get(used).array == 1
     with sessions.use("ada", "idle") as session, pytest.raises(errors.StateLost):
-        sessions.get(session, idle)
+        session.get(idle)
 
 
 def test_a_principal_has_a_limited_number_of_sessions():
