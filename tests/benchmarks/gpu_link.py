@@ -9,7 +9,7 @@ from statistics import median
 
 import torch
 
-from tensoryard.memory import host
+from tensoryard import host
 from tensoryard.sizes import GiB, MiB
 from tests.benchmarks.savers import SAVERS, in_child, open_saver, reply
 from tests.benchmarks.table import show, timed

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tensoryard.memory import host
+from tensoryard import host
 from tensoryard.memory.settings import default_budget
 from tensoryard.sizes import GiB, parse_size
 from tests.jobs import refused, run_python

@@ -11,12 +11,11 @@ from functools import partial
 
 import torch
 
-from tensoryard import extras, memory
+from tensoryard import extras, host, memory
 from tensoryard.check import job
 from tensoryard.check.results import CheckOptions, Checks, Fault, Finding, Status
 from tensoryard.client.agent import AgentClient
 from tensoryard.client.process import PrivateServer
-from tensoryard.memory import host
 from tensoryard.rpc import private
 from tensoryard.sizes import GiB, MiB, format_size
 

@@ -5,8 +5,9 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensoryard import host
 from tensoryard.errors import FailedPrecondition, Reason
-from tensoryard.memory import host, native
+from tensoryard.memory import native
 from tensoryard.sizes import parse_size
 
 _LARGEST = 2**63

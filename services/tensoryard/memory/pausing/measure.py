@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
+from tensoryard import host
 from tensoryard.api.memory.v1 import workload_pb2 as pb
 from tensoryard.errors import Error
-from tensoryard.memory import host, native
+from tensoryard.memory import native
 
 
 class Meter:

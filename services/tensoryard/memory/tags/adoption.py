@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tensoryard import host
 from tensoryard.errors import InvalidArgument, Reason
-from tensoryard.memory import host, native, torch_cache, torch_internals
+from tensoryard.memory import native, torch_cache, torch_internals
 from tensoryard.memory.pausing.gate import AllocationLease
 from tensoryard.memory.tags import regions, reloading
 from tensoryard.memory.workload import WORKLOAD, Part
