@@ -1,4 +1,4 @@
-"""Writes docs/conformance.md from the results of both sides."""
+"""Writes docs/executor/conformance.md from the results of both sides."""
 
 import collections
 import platform
@@ -9,7 +9,7 @@ from string import Template
 from tests.conformance import compare, freedoms
 from tests.conformance.verdicts import CRASH, EQUIVALENT, FORM, NO_EXPORT, PASSING, REFUSED, WRONG
 
-PAGE = Path(__file__).parents[2] / "docs" / "conformance.md"
+PAGE = Path(__file__).parents[2] / "docs/executor/conformance.md"
 DTYPES, GRADIENT = ("float32", "int64", "bool"), "gradient"
 TARGET = 0.97
 

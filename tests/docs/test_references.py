@@ -29,7 +29,7 @@ def test_links_resolve(page):
 
 def test_the_readme_leads_to_every_page():
     linked = {link.partition("#")[0] for link in links(PAGES["README"])}
-    assert {f"docs/{page}.md" for page in PAGES if page != "README"} - linked == set()
+    assert {str(path.relative_to(ROOT)) for path in PAGES.values()} - linked == {"README.md"}
 
 
 def shell_lines(page):
