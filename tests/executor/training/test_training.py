@@ -10,8 +10,8 @@ from torch.optim import SGD, Adam, AdamW
 
 import tensoryard
 from tensoryard import errors
+from tensoryard.client.executor.sender import Transfer
 from tensoryard.client.executor.training.steps import rematerialized
-from tensoryard.client.executor.transfer import Transfer
 from tensoryard.program import tensors
 from tests.executor.learners import (
     adam,

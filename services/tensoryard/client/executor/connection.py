@@ -146,9 +146,9 @@ class ExecutorClient:
         import torch
 
         from tensoryard.client.executor import arguments
+        from tensoryard.client.executor.sender import Transfer
         from tensoryard.client.executor.training import steps
         from tensoryard.client.executor.training.trainer import Settings, Trainer
-        from tensoryard.client.executor.transfer import Transfer
 
         if not isinstance(model, torch.nn.Module):
             raise InvalidArgument(
@@ -252,7 +252,7 @@ class ExecutorClient:
         import torch
 
         from tensoryard.client.executor.remote_tensor import RemoteTensor
-        from tensoryard.client.executor.transfer import Transfer
+        from tensoryard.client.executor.sender import Transfer
         from tensoryard.program import tensors
 
         if not isinstance(tensor, torch.Tensor):

@@ -13,9 +13,9 @@ from tensoryard.api.executor.v1.program_pb2 import TensorSpec
 from tensoryard.client.executor import arguments, display, progress
 from tensoryard.client.executor.calls.future import RemoteFuture
 from tensoryard.client.executor.remote_tensor import RemoteTensor
+from tensoryard.client.executor.sender import Transfer, Value
 from tensoryard.client.executor.session import Session
 from tensoryard.client.executor.timings import Timings
-from tensoryard.client.executor.transfer import Transfer, Value
 from tensoryard.errors import Error, FailedPrecondition, Reason
 from tensoryard.program import tensors
 from tensoryard.rpc.cancellation import Cancellation

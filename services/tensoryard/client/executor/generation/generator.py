@@ -16,8 +16,8 @@ from tensoryard.client.executor.generation import settings as generation_setting
 from tensoryard.client.executor.generation.settings import Plan
 from tensoryard.client.executor.mesh import Mesh, check_mesh
 from tensoryard.client.executor.progress import is_watched, showing
+from tensoryard.client.executor.sender import Transfer
 from tensoryard.client.executor.session import Session
-from tensoryard.client.executor.transfer import Transfer
 from tensoryard.errors import Error, Reason
 from tensoryard.tracing.export import check_options, export
 from tensoryard.tracing.guards import fingerprint

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.client.executor import progress
 from tensoryard.client.executor.remote_tensor import RemoteTensor
+from tensoryard.client.executor.sender import Transfer, Value
 from tensoryard.client.executor.training.steps import Step
-from tensoryard.client.executor.transfer import Transfer, Value
 from tensoryard.errors import Error, Reason
 from tensoryard.program import tensors
 

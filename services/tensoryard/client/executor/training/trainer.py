@@ -14,6 +14,7 @@ import torch
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.client.executor import arguments, display, progress
 from tensoryard.client.executor.mesh import Mesh
+from tensoryard.client.executor.sender import Transfer
 from tensoryard.client.executor.session import Session
 from tensoryard.client.executor.timings import Timings
 from tensoryard.client.executor.training import snapshots, steps
@@ -21,7 +22,6 @@ from tensoryard.client.executor.training.optimizers import LocalOptimizer
 from tensoryard.client.executor.training.snapshots import Snapshot
 from tensoryard.client.executor.training.stepping import Stepping
 from tensoryard.client.executor.training.steps import Step
-from tensoryard.client.executor.transfer import Transfer
 from tensoryard.errors import Error, FailedPrecondition, InvalidArgument, Reason
 from tensoryard.program import tensors
 from tensoryard.tracing import gradients, patterns
