@@ -50,8 +50,9 @@ class Release:
         ):
             server.start()
         log = log_path.read_text()
-        assert f"{self.root}/services/tensoryard/{server.name}/service.py" in log
-        assert f"{ROOT}/services/" not in log
+        service = f"{self.root}/services/tensoryard/{server.name}/service.py"
+        assert service in log, f"The server did not import {service}."
+        assert f"{ROOT}/services/" not in log, "The server imported some of today's code."
 
 
 def run(*command, cwd, env=None):
