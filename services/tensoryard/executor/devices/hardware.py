@@ -2,13 +2,13 @@
 
 import math
 import os
+import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
 
+from tensoryard import host
 from tensoryard.api.executor.v1.program_pb2 import Mesh
 from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason, first_line
 from tensoryard.executor.devices.hosts.leader import Followers
@@ -16,7 +16,6 @@ from tensoryard.executor.devices.hosts.slice_layout import SliceLayout
 from tensoryard.executor.devices.layout import Layout
 from tensoryard.sizes import GiB
 
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # On a CPU the device's memory is the process's too, and the kernel kills one that takes it all.
 _PROCESS_BYTES = 2 * GiB
 # JAX would stop at 3/4 of a GPU. The rest is for CUDA's context and libraries.
@@ -88,9 +87,8 @@ def find_devices(platform: str) -> list[Any]:
 
 
 def _memory_bytes(device: Any) -> int:
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return int(limit)
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # no cgroup, or no limit
-        host = min(host, int(_CGROUP_LIMIT.read_text()))
-    return host - min(_PROCESS_BYTES, host // 4)
+    if own := (device.memory_stats() or {}).get("bytes_limit"):
+        return int(own)
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = host.room().limit if sys.platform == "linux" else machine
+    return limit - min(_PROCESS_BYTES, limit // 4)

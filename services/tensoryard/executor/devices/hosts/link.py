@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tensoryard.api.executor.v1.slice_pb2 import SliceFrame
 from tensoryard.errors import first_line
 from tensoryard.executor.devices import arrays, layout
-from tensoryard.link import frames as link
+from tensoryard.link import frames
 from tensoryard.rpc import chunks
 
 Region = tuple[tuple[int, int], ...]
@@ -44,7 +44,7 @@ class Link:
     def send(self, frame: SliceFrame, payload: Sequence[bytes | memoryview] = ()) -> None:
         frame.payload_bytes = sum(map(len, payload))
         with self._sending:
-            self._socket.sendall(link.encode(frame))
+            self._socket.sendall(frames.encode(frame))
             for part in payload:
                 # The timeout is for one whole `sendall`.
                 for start in range(0, len(part), chunks.CHUNK_BYTES):
@@ -52,7 +52,7 @@ class Link:
 
     def read_frame(self) -> SliceFrame:
         """The next frame, and no payload: all that is taken from a peer before it is trusted."""
-        return link.read(self._stream, SliceFrame)
+        return frames.read(self._stream, SliceFrame)
 
     def receive(self) -> tuple[SliceFrame, memoryview | None]:
         """The next frame that is no heartbeat, and its payload, unless there is no memory for it.
@@ -72,8 +72,7 @@ class Link:
 
     def close(self) -> None:
         self._closed.set()
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        frames.hang_up(self._socket)
 
     def _read_into(self, memory: memoryview) -> None:
         if memory and self._stream.readinto(memory) != len(memory):
