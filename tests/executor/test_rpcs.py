@@ -10,8 +10,6 @@ import grpc
 import pytest
 from blake3 import blake3
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from tensoryard import errors
 from tensoryard.api.executor.v1 import executor_pb2 as rpc
@@ -137,38 +135,6 @@ def test_a_node_must_fit_its_op(channel, program_id, op, args, reason, text):
     error = refusal(load, channel, program)
     assert error.reason == reason
     assert text in str(error)
-
-
-SCALARS = st.one_of(
-    st.just(tensor("x")),
-    st.just(pb.Argument()),
-    st.sampled_from([-1, 0, 1, 2, 2**40, -(2**63)]).map(lambda n: pb.Argument(integer=n)),
-    st.floats().map(lambda x: pb.Argument(real=x)),
-)
-ARGUMENTS = SCALARS | st.lists(SCALARS, max_size=2).map(
-    lambda items: pb.Argument(list=pb.ArgumentList(items=items))
-)
-
-
-@settings(
-    max_examples=200,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(data=st.data())
-def test_arbitrary_arguments_run_or_get_a_clear_refusal(channel, program_id, data):
-    ops = channel.call(rpc.GetCapabilitiesRequest(), rpc.GetCapabilitiesResponse).ops
-    program = scaling(WEIGHT)
-    program.nodes[0].op = data.draw(st.sampled_from(list(ops)))
-    del program.nodes[0].args[1:]
-    program.nodes[0].args.extend(data.draw(st.lists(ARGUMENTS, max_size=3)))
-    try:
-        outcome = len(execute(channel, load(channel, program), pair(1, 2)).outputs[0].data)
-    except errors.Error as error:
-        outcome = error.code
-    assert outcome in (8, "INVALID_ARGUMENT", "OUT_OF_RANGE")
 
 
 def test_a_program_too_large_for_the_device_is_refused_with_the_sizes(channel):

@@ -2,9 +2,11 @@
 
 import grpc
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tensoryard import errors
 from tensoryard.api.executor.v1 import executor_pb2 as rpc
 from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.rpc import chunks
@@ -133,3 +135,63 @@ def test_inputs_of_another_kind_are_refused(send, dtype, shape):
     specs = [pb.TensorSpec(dtype=dtype, shape=shape)]
     request = rpc.LoadProgramRequest(program=sound(), input_specs=specs)
     assert send(request.SerializeToString()) in ({"OK"} if specs == [spec(2)] else REFUSED)
+
+
+def lists_of(items):
+    return st.lists(items, max_size=2).map(lambda x: pb.Argument(list=pb.ArgumentList(items=x)))
+
+
+TENSORS, NONE = st.just(tensor("x")), st.just(pb.Argument())
+INTEGERS = st.sampled_from([-1, 0, 1, 2, 2**40, -(2**63)]).map(lambda n: pb.Argument(integer=n))
+NUMBERS = INTEGERS | st.floats().map(lambda x: pb.Argument(real=x))
+SCALARS = TENSORS | NONE | NUMBERS
+
+
+def of_kind(kind):
+    """Arguments that pass for a type in an op's schema, and so reach its lowering."""
+    outer, _, inner = kind.removesuffix("]").partition("[")
+    if inner:
+        return lists_of(of_kind(inner)) if outer == "List" else NONE | of_kind(inner)
+    return {"Tensor": TENSORS, "int": INTEGERS, "bool": INTEGERS}.get(kind, NUMBERS)
+
+
+def outcome_of(channel, op, arguments):
+    """The size of the result, or the status. A crash on what torch accepts is INTERNAL."""
+    program = scaling(WEIGHT)
+    program.nodes[0].CopyFrom(pb.Node(name="y", op=op, args=arguments, results=[spec(2)]))
+    try:
+        return len(execute(channel, load(channel, program), pair(1, 2)).outputs[0].data)
+    except errors.Error as error:
+        return error.code
+
+
+@pytest.fixture
+def ops(send, channel):
+    return list(channel.call(rpc.GetCapabilitiesRequest(), rpc.GetCapabilitiesResponse).ops)
+
+
+@SEEDED
+@given(data=st.data())
+def test_arbitrary_arguments_run_or_get_a_clear_refusal(channel, ops, data):
+    op, rest = data.draw(st.sampled_from(ops)), st.lists(SCALARS | lists_of(SCALARS), max_size=3)
+    outcome = outcome_of(channel, op, [tensor("x"), *data.draw(rest)])
+    assert outcome in (8, "INVALID_ARGUMENT", "OUT_OF_RANGE")
+
+
+@SEEDED
+@given(data=st.data())
+def test_arbitrary_values_of_the_right_types_crash_no_lowering(channel, ops, data):
+    op = data.draw(st.sampled_from([op for op in ops if op.startswith("aten.")]))
+    _, name, overload = op.split(".")
+    schema = getattr(getattr(torch.ops.aten, name), overload)._schema.arguments
+    arguments = [data.draw(of_kind(str(x.type))) for x in schema if not x.kwarg_only]
+    assert outcome_of(channel, op, arguments) in (8, "INVALID_ARGUMENT", "OUT_OF_RANGE")
+
+
+def test_a_junk_reduction_is_none_as_in_eager(channel, ops):
+    arguments = [tensor("x"), tensor("x"), pb.Argument(), pb.Argument(integer=-1)]
+    program = scaling(WEIGHT)
+    op = "aten.binary_cross_entropy.default"
+    program.nodes[0].CopyFrom(pb.Node(name="y", op=op, args=arguments, results=[spec(2)]))
+    eager = torch.ops.aten.binary_cross_entropy(torch.ones(2), torch.ones(2), None, -1)
+    assert execute(channel, load(channel, program), pair(1, 1)).outputs[0] == pair(*eager.tolist())

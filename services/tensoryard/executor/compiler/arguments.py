@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import torch
 
 from tensoryard.api.executor.v1.program_pb2 import Argument, Node
 from tensoryard.executor.compiler.internals import Parameter
 from tensoryard.executor.compiler.lowerings.context import Unsupported
 from tensoryard.executor.compiler.lowerings.registry import IGNORED
+from tensoryard.program.tensors import DTYPES
 from tensoryard.program.validate import malformed
 
 Values = Mapping[str, Sequence[jax.Array]]
@@ -26,14 +28,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 def bind(node: Node, schema: Sequence[Parameter], values: Values) -> list[Any]:
     """One value for each parameter that is not `IGNORED`, in the schema's order."""
-    positional = [parameter.name for parameter in schema if not parameter.keyword_only]
-    given = dict(zip(positional, node.args, strict=False))
-    by_keyword = {parameter.name for parameter in schema} - given.keys()
-    if len(node.args) > len(positional) or not by_keyword.issuperset(node.kwargs):
-        raise malformed(f"node {node.name!r} has arguments that {node.op} does not take")
-    given.update(node.kwargs)
-
-    bound = []
+    given, bound = _by_name(node, schema), []
     for parameter in schema:
         if parameter.name in IGNORED:
             continue
@@ -53,6 +48,36 @@ def bind(node: Node, schema: Sequence[Parameter], values: Values) -> list[Any]:
             raise malformed(f"{parameter.name!r} of node {node.name!r} is not a {parameter.kind}")
         bound.append(value)
     return bound
+
+
+def for_torch(node: Node, schema: Sequence[Parameter], values: Values) -> dict[str, Any]:
+    """The arguments of a node that `bind` has accepted, by name, for the op's meta kernel."""
+    given, found = _by_name(node, schema), dict[str, Any]()
+    for name, kind in ((parameter.name, parameter.kind) for parameter in schema):
+        if name == "device":
+            found[name] = "meta"
+        elif name == "dtype" and name in given:
+            found[name] = DTYPES.get(given[name].dtype)
+        elif name in given and name not in IGNORED:
+            value = _decode(given[name], values)
+            number = isinstance(value, jax.Array) and "Tensor" not in kind  # from .item()
+            found[name] = 1 if number else jax.tree.map(as_meta, value)
+    return found
+
+
+def as_meta(x: Any) -> Any:
+    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+        return x
+    return torch.empty(x.shape, dtype=getattr(torch, x.dtype.name), device="meta")
+
+
+def _by_name(node: Node, schema: Sequence[Parameter]) -> dict[str, Argument]:
+    positional = [parameter.name for parameter in schema if not parameter.keyword_only]
+    given = dict(zip(positional, node.args, strict=False))
+    by_keyword = {parameter.name for parameter in schema} - given.keys()
+    if len(node.args) > len(positional) or not by_keyword.issuperset(node.kwargs):
+        raise malformed(f"node {node.name!r} has arguments that {node.op} does not take")
+    return given | dict(node.kwargs)
 
 
 def _decode(argument: Argument, values: Values) -> object:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from tensoryard.api.executor.v1 import program_pb2 as pb
-from tensoryard.errors import Error, first_line
-from tensoryard.executor.compiler import arguments, remat
+from tensoryard.errors import Error, Internal, Reason, first_line
+from tensoryard.executor.compiler import arguments, referee, remat
 from tensoryard.executor.compiler.lowerings import LOWERINGS, types
 from tensoryard.executor.compiler.lowerings.context import (
     Compilation,
@@ -170,10 +170,13 @@ class _Walk:
         except Error:
             raise
         except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            given = arguments.for_torch(node, lowering.schema, values)
+            if referee.accepts(node.op, given, list(map(arguments.as_meta, ctx.results))):
+                message = f"The executor has a bug in {place} ({cause}). Its log has the traceback."
+                raise Internal(Reason.BUG, message) from error
             _log.debug("lowering failed", exc_info=True)
-            raise validate.malformed(
-                f"{place} cannot take its arguments ({type(error).__name__}: {first_line(error)})"
-            ) from None
+            raise validate.malformed(f"{place} cannot take its arguments ({cause})") from None
 
 
 def _apart(flow: Flow, transform: Callable[..., Any], function: Callable[..., Any]) -> Any:
@@ -215,5 +218,5 @@ def _conform(ctx: Context, returned: Any) -> list[jax.Array]:
     results = [jnp.asarray(result) for result in jax.tree.leaves(returned)]
     found, expected = [x.shape for x in results], [x.shape for x in ctx.results]
     if found != expected:
-        raise validate.malformed(f"{ctx.place} gives the shapes {found}, not {expected}")
+        raise ValueError(f"it gives the shapes {found}, not {expected}")
     return [convert(x, wanted.dtype) for x, wanted in zip(results, ctx.results, strict=True)]

@@ -8,11 +8,11 @@ from tensoryard.executor.compiler.lowerings.context import Context
 from tensoryard.executor.compiler.lowerings.gradients import sloped_like
 from tensoryard.executor.compiler.lowerings.registry import lowers
 
-_NONE, _MEAN, _SUM = range(3)
+_MEAN, _SUM = 1, 2
 
 
 def _reduced(losses: Array, reduction: int) -> Array:
-    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+    return losses.mean() if reduction == _MEAN else losses.sum() if reduction == _SUM else losses
 
 
 @lowers("binary_cross_entropy")
