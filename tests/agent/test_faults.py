@@ -11,7 +11,7 @@ import tensoryard
 from tensoryard.api.memory.v1.link_pb2 import AgentFrame, Hello, WorkloadFrame
 from tensoryard.api.memory.v1.memory_agent_pb2 import Operation
 from tensoryard.client.agent import Selector
-from tensoryard.link import frames as link
+from tensoryard.link import frames
 from tests.jobs import refused
 from tests.servers import wait_until
 
@@ -26,14 +26,14 @@ def stop_before_commit(job):
     """Holds the workload between the agent's commit and its own."""
     job("""
         from tensoryard.memory import commands
-        take = commands._Steps.take
+        take = commands._OpenChange.take
         def slowly(self, command, reply):
             if command.commit and not proceed.is_set():
                 block()
                 if expire:
                     raise commands._expired()
             take(self, command, reply)
-        commands._Steps.take, expire = slowly, False
+        commands._OpenChange.take, expire = slowly, False
     """)
 
 
@@ -258,8 +258,8 @@ def test_a_forked_child_neither_attaches_nor_keeps_its_dead_parent_listed(node):
     [
         (struct.pack(">I", 2**31), None),
         (struct.pack(">I", 3) + b"\xff\xff\xff", None),
-        (link.encode(WorkloadFrame(hello=Hello(versions=[99]))), "UNSUPPORTED_VERSION"),
-        (link.encode(WorkloadFrame(hello=Hello(versions=[1]))), "BAD_REQUEST"),
+        (frames.encode(WorkloadFrame(hello=Hello(versions=[99]))), "UNSUPPORTED_VERSION"),
+        (frames.encode(WorkloadFrame(hello=Hello(versions=[1]))), "BAD_REQUEST"),
     ],
     ids=["huge", "garbage", "newer", "nameless"],
 )
@@ -268,6 +268,6 @@ def test_a_bad_hello_is_turned_away(node, data, reason):
         peer.connect(str(node.socket))
         peer.sendall(data)
         if reason:
-            assert link.read(stream, AgentFrame).refusal.reason == reason
+            assert frames.read(stream, AgentFrame).refusal.reason == reason
         assert stream.read() == b""
     assert node.agent.workloads() == []

@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Collection
-from pathlib import Path
 
 import pynvml
 
+from tensoryard import host
 from tensoryard.api.memory.v1.memory_agent_pb2 import Device
 from tensoryard.errors import NotFound, Reason
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
 
 
 class Devices:
+    """Lists the node's GPUs and host memory, for ListDevices, Reclaim and the metrics."""
+
     def __init__(self) -> None:
         self._started = False
 
@@ -66,11 +68,7 @@ def _gpu(index: int) -> Device | None:
 
 
 def _host() -> Device:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    sizes = {words[0]: int(words[1]) * 1024 for words in map(str.split, lines)}
+    room = host.machine_room()
     return Device(
-        device=link.HOST,
-        name="Host memory",
-        total_bytes=sizes["MemTotal:"],
-        free_bytes=sizes["MemAvailable:"],
+        device=protocol.HOST, name="Host memory", total_bytes=room.limit, free_bytes=room.available
     )

@@ -8,8 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tensoryard.agent.devices import Devices
-from tensoryard.agent.workloads.member import refresh
-from tensoryard.agent.workloads.roster import Roster
+from tensoryard.agent.workloads.roster import Roster, refresh
 from tensoryard.api.memory.v1.memory_agent_pb2 import Result
 from tensoryard.api.memory.v1.workload_pb2 import Workload, WorkloadStatus
 from tensoryard.rpc.dispatch import LATENCY_BUCKETS
@@ -52,6 +51,8 @@ def observe(operation: str, results: Sequence[Result]) -> None:
 
 
 class NodeCollector(Collector):
+    """Gives Prometheus the gauges of the node's workloads and devices at each scrape."""
+
     def __init__(self, roster: Roster, devices: Devices) -> None:
         self._roster, self._devices = roster, devices
 

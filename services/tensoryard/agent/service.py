@@ -16,11 +16,11 @@ from tensoryard.agent.operations.journal import Journal
 from tensoryard.agent.operations.preparations import Preparations
 from tensoryard.agent.servicer import AgentServicer
 from tensoryard.agent.workloads.checkpoints import Checkpoints
-from tensoryard.agent.workloads.listener import Listener
+from tensoryard.agent.workloads.connections import WorkloadListener
 from tensoryard.agent.workloads.names import Names
 from tensoryard.agent.workloads.roster import Roster
 from tensoryard.api.memory.v1 import memory_agent_pb2
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
 from tensoryard.rpc.server import Service
 from tensoryard.store.directory import open_directory
 from tensoryard.store.sweeper import Sweeper
@@ -45,15 +45,16 @@ def open_service(
     roster, devices, names = Roster(), Devices(), Names(docker_socket, pod_logs_dir)
     with ExitStack() as stack:
         directory = stack.enter_context(open_directory(data_dir, "agent", FORMAT_VERSION))
-        listener = Listener(roster, names, stuck_seconds)
-        stack.enter_context(listener.listening(socket or link.default_socket()))
+        listener = WorkloadListener(roster, names, stuck_seconds)
+        stack.enter_context(listener.listening(socket or protocol.default_socket()))
         coordinator = Coordinator(roster, Journal(directory, roster))
         preparations = Preparations(coordinator)
         checkpoints = Checkpoints(directory, roster, devices, names, allow_checkpoint)
         checkpoints.load()  # Even without the flag, what was paused must be resumable.
         keep_time = partial(_keep_time, roster, preparations)
         stack.enter_context(Sweeper("clock", keep_time, min(stuck_seconds / 5, 1.0)))
-        coordinator.journal.recover(coordinator.locks, stuck_seconds)
+        lock = partial(coordinator.locks.holding, check=lambda: None)
+        coordinator.journal.recover(lock, stuck_seconds)
         prometheus_client.REGISTRY.register(NodeCollector(roster, devices))
         time.sleep(_REATTACH_SECONDS)
         servicer = AgentServicer(roster, devices, coordinator, preparations, checkpoints)

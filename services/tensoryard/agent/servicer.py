@@ -12,16 +12,32 @@ from tensoryard.agent.operations.reclaim import reclaim
 from tensoryard.agent.operations.requests import M, Operations, id_key
 from tensoryard.agent.workloads import selection
 from tensoryard.agent.workloads.checkpoints import Checkpoints
-from tensoryard.agent.workloads.member import Member, devices_of, gather, refresh
-from tensoryard.agent.workloads.roster import Roster
+from tensoryard.agent.workloads.roster import Member, Roster, devices_of, gather, refresh
 from tensoryard.api.memory.v1 import memory_agent_pb2 as pb
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import InvalidArgument, NotFound, Reason
 from tensoryard.rpc.call import Call
 
 
+def _once(rpc: Callable[[Any, Any, Order], M]) -> Callable[[Any, Any, Call], M]:
+    """Makes an RPC that changes something run once for each `request_id`."""
+
+    def run(servicer: "AgentServicer", request: Any, call: Call) -> M:
+        holder = getattr(request, "holder", "")
+        timeout = getattr(request, "drain_timeout_seconds", 0)
+        return servicer.operations.run(
+            request,
+            call,
+            lambda key: rpc(servicer, request, Order(key, call.check, holder, timeout)),
+        )
+
+    return run
+
+
 @dataclass(frozen=True)
 class AgentServicer:
+    """Translates the MemoryAgent's RPCs into calls to the objects that it is given."""
+
     roster: Roster
     devices: Devices
     coordinator: Coordinator
@@ -29,67 +45,53 @@ class AgentServicer:
     checkpoints: Checkpoints
     operations: Operations = field(default_factory=Operations)
 
-    def Pause(self, request: pb.PauseRequest, call: Call) -> pb.PauseResponse:
-        def work(order: Order) -> pb.PauseResponse:
-            if request.allow_checkpoint:
-                self._enrol(request.target.selector)
-            members = self.coordinator.select_groups(request.target.selector)
-            return pb.PauseResponse(results=self.coordinator.pause(members, request.target, order))
+    @_once
+    def Pause(self, request: pb.PauseRequest, order: Order) -> pb.PauseResponse:
+        if request.allow_checkpoint:
+            self._enrol(request.target.selector)
+        members = self.coordinator.select_groups(request.target.selector)
+        return pb.PauseResponse(results=self.coordinator.pause(members, request.target, order))
 
-        return self._once(request, call, work)
+    @_once
+    def Resume(self, request: pb.ResumeRequest, order: Order) -> pb.ResumeResponse:
+        results = self.coordinator.resume(request.target, request.force, order)
+        return pb.ResumeResponse(results=results)
 
-    def Resume(self, request: pb.ResumeRequest, call: Call) -> pb.ResumeResponse:
-        def work(order: Order) -> pb.ResumeResponse:
-            results = self.coordinator.resume(request.target, request.force, order)
-            return pb.ResumeResponse(results=results)
+    @_once
+    def Swap(self, request: pb.SwapRequest, order: Order) -> pb.SwapResponse:
+        paused, resumed = self.coordinator.swap(request.pause, request.resume, order)
+        return pb.SwapResponse(paused=paused, resumed=resumed)
 
-        return self._once(request, call, work)
+    @_once
+    def Trim(self, request: pb.TrimRequest, order: Order) -> pb.TrimResponse:
+        members = self.coordinator.select(request.selector)
+        return pb.TrimResponse(results=self.coordinator.trim(members, order.check))
 
-    def Swap(self, request: pb.SwapRequest, call: Call) -> pb.SwapResponse:
-        def work(order: Order) -> pb.SwapResponse:
-            paused, resumed = self.coordinator.swap(request.pause, request.resume, order)
-            return pb.SwapResponse(paused=paused, resumed=resumed)
+    @_once
+    def Reclaim(self, request: pb.ReclaimRequest, order: Order) -> pb.ReclaimResponse:
+        in_use = {name for member in self.roster.members() for name in devices_of(member.view)}
+        device = self.devices.resolve(request.device, in_use)
+        steps = reclaim(self.coordinator, request, device, order)
+        return pb.ReclaimResponse(steps=steps, freed_bytes=sum(s.freed_bytes for s in steps))
 
-        return self._once(request, call, work)
+    @_once
+    def PreparePause(
+        self, request: pb.PreparePauseRequest, order: Order
+    ) -> pb.PreparePauseResponse:
+        if request.preparation_id:
+            return self.preparations.stage(request.preparation_id, request.step, order)
+        return self.preparations.hold(request.target, request.ttl_seconds, order)
 
-    def Trim(self, request: pb.TrimRequest, call: Call) -> pb.TrimResponse:
-        def work(order: Order) -> pb.TrimResponse:
-            members = self.coordinator.select(request.selector)
-            return pb.TrimResponse(results=self.coordinator.trim(members, order.check))
+    @_once
+    def CommitPause(self, request: pb.CommitPauseRequest, order: Order) -> pb.CommitPauseResponse:
+        step = request.step if request.HasField("step") else None
+        results = self.preparations.commit(_preparation_id(request), step, order)
+        return pb.CommitPauseResponse(results=results)
 
-        return self._once(request, call, work)
-
-    def Reclaim(self, request: pb.ReclaimRequest, call: Call) -> pb.ReclaimResponse:
-        def work(order: Order) -> pb.ReclaimResponse:
-            in_use = {name for member in self.roster.members() for name in devices_of(member.view)}
-            device = self.devices.resolve(request.device, in_use)
-            steps = reclaim(self.coordinator, request, device, order)
-            return pb.ReclaimResponse(steps=steps, freed_bytes=sum(s.freed_bytes for s in steps))
-
-        return self._once(request, call, work)
-
-    def PreparePause(self, request: pb.PreparePauseRequest, call: Call) -> pb.PreparePauseResponse:
-        def work(order: Order) -> pb.PreparePauseResponse:
-            if request.preparation_id:
-                return self.preparations.stage(request.preparation_id, request.step, order)
-            return self.preparations.hold(request.target, request.ttl_seconds, order)
-
-        return self._once(request, call, work)
-
-    def CommitPause(self, request: pb.CommitPauseRequest, call: Call) -> pb.CommitPauseResponse:
-        def work(order: Order) -> pb.CommitPauseResponse:
-            step = request.step if request.HasField("step") else None
-            results = self.preparations.commit(_preparation_id(request), step, order)
-            return pb.CommitPauseResponse(results=results)
-
-        return self._once(request, call, work)
-
-    def AbortPause(self, request: pb.AbortPauseRequest, call: Call) -> pb.AbortPauseResponse:
-        def work(order: Order) -> pb.AbortPauseResponse:
-            self.preparations.abort(_preparation_id(request), order)
-            return pb.AbortPauseResponse()
-
-        return self._once(request, call, work)
+    @_once
+    def AbortPause(self, request: pb.AbortPauseRequest, order: Order) -> pb.AbortPauseResponse:
+        self.preparations.abort(_preparation_id(request), order)
+        return pb.AbortPauseResponse()
 
     def ListWorkloads(self, request: pb.ListWorkloadsRequest, _: Call) -> pb.ListWorkloadsResponse:
         wanted = _filter(request)
@@ -135,13 +137,6 @@ class AgentServicer:
         else:
             operation.results.extend(_results(outcome.result()))
         return pb.GetOperationResponse(operation=operation)
-
-    def _once(self, request: Any, call: Call, work: Callable[[Order], M]) -> M:
-        holder = getattr(request, "holder", "")
-        timeout = getattr(request, "drain_timeout_seconds", 0)
-        return self.operations.run(
-            request, call, lambda key: work(Order(key, call.check, holder, timeout))
-        )
 
     def _enrol(self, selector: pb.Selector) -> None:
         if not selector.pid or selector != pb.Selector(pid=selector.pid):

@@ -39,9 +39,9 @@ def up(
 ) -> None:
     """Run all three services on this machine until Ctrl-C."""
     from tensoryard.client.process import ServerProcess
-    from tensoryard.link import frames as link
+    from tensoryard.link import protocol
 
-    socket = (socket or link.default_socket()).absolute()
+    socket = (socket or protocol.default_socket()).absolute()
     flags = {}
     for offset, name in enumerate(DEFAULT_PORTS):
         extras.require(name)

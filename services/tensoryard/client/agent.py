@@ -18,16 +18,26 @@ __all__ = ["AgentClient", "Selector", "Target", "pause_across"]
 
 T = TypeVar("T")
 
-# A workload's name, or a `Selector(pid=...)`, `Selector(pod=...)` and so on.
 Which = str | Selector
 
 
 class AgentClient:
-    """A connection to one node's MemoryAgent: `address`, or TENSORYARD_AGENT, or this node's.
+    """A scheduler's connection to one node's MemoryAgent.
 
-    Calls that change state are retried under one `request_id`. Give your own to keep a call safe
-    to repeat across your own restarts, or to ask `operation` about it. `timeout` is the whole
-    call's deadline, and `drain_timeout` the part of it for which leases may run on.
+    Its methods share these arguments:
+
+    - `which` is a workload's name, or a `Selector(pid=...)`, `Selector(pod=...)` and so on.
+    - `tags` are the tags to act on, by default all.
+    - `holder` names who is asking. A tag stays paused until each of its holders resumes it.
+    - `timeout` is the whole call's deadline in seconds, and `drain_timeout` the part of it for
+      which leases may run on (0 means 30).
+    - `if_generation`, unless 0, raises `Aborted` if the workload is at another generation.
+    - `request_id` is what retries share. Give your own to keep a call safe to repeat across your
+      own restarts, or to ask `operation` about it.
+
+    Args:
+        address: HOST:PORT or unix:PATH. The default is `TENSORYARD_AGENT`, or this node's agent.
+        **credentials: `token`, `ca`, `client_cert` and the other fields of `Credentials`.
     """
 
     def __init__(self, address: str | None = None, **credentials: Unpack[Credentials]) -> None:
@@ -45,6 +55,7 @@ class AgentClient:
         self.close()
 
     def close(self) -> None:
+        """Closes the connection, as leaving a `with` block does. What is paused stays paused."""
         self._channel.close()
 
     def pause(
@@ -58,7 +69,11 @@ class AgentClient:
         request_id: str = "",
         timeout: float | None = None,
     ) -> list[Result]:
-        """Frees `tags` (by default all) of the selected workloads, all or none."""
+        """Frees `tags` of the selected workloads, all or none, and returns a result for each.
+
+        Args:
+            allow_checkpoint: With `Selector(pid=...)`, pauses a process that lacks the library.
+        """
         request = pb.PauseRequest(
             request_id=request_id,
             target=_target(which, tags, if_generation),
@@ -78,7 +93,11 @@ class AgentClient:
         request_id: str = "",
         timeout: float | None = None,
     ) -> list[Result]:
-        """Removes `holder` from `tags` (by default all), and restores those with none left."""
+        """Removes `holder` from `tags`, and restores those with no holder left.
+
+        Args:
+            force: Removes every other holder too.
+        """
         target = _target(which, tags, if_generation)
         request = pb.ResumeRequest(request_id=request_id, target=target, holder=holder, force=force)
         return list(self._channel.call(request, pb.ResumeResponse, timeout).results)
@@ -116,7 +135,15 @@ class AgentClient:
         request_id: str = "",
         timeout: float | None = None,
     ) -> pb.ReclaimResponse:
-        """Frees `size` on `device`: caches first, then by priority, then the longest idle."""
+        """Frees memory on a device: caches first, then by priority, then the longest idle.
+
+        Args:
+            device: A GPU's index or UUID, or "host".
+            size: A number of bytes, or like "40GiB".
+            priorities: By workload, with 0 for the rest. A higher one is paused later.
+            max_priority: Spares the workloads above this priority.
+            dry_run: Returns the plan, and changes nothing.
+        """
         pairs = priorities.items() if isinstance(priorities, Mapping) else priorities
         request = pb.ReclaimRequest(
             request_id=request_id,
@@ -140,26 +167,28 @@ class AgentClient:
     def workloads(
         self, which: Which | None = None, *, timeout: float | None = None
     ) -> list[Workload]:
+        """Returns the selected workloads, or all, with the state and size of each tag."""
         request = pb.ListWorkloadsRequest(selector=None if which is None else _selector(which))
         return list(self._channel.call(request, pb.ListWorkloadsResponse, timeout).workloads)
 
     def workload(self, which: Which, *, timeout: float | None = None) -> pb.GetWorkloadResponse:
-        """One workload, with torch's allocator statistics."""
+        """Returns one workload, with torch's allocator statistics."""
         request = pb.GetWorkloadRequest(selector=_selector(which))
         return self._channel.call(request, pb.GetWorkloadResponse, timeout)
 
     def devices(self, *, timeout: float | None = None) -> pb.ListDevicesResponse:
+        """Returns the node's GPUs and its host memory, with what is free on each."""
         return self._channel.call(pb.ListDevicesRequest(), pb.ListDevicesResponse, timeout)
 
     def watch(
         self, which: Which | None = None, *, timeout: float | None = None
     ) -> Iterator[pb.WatchResponse]:
-        """A snapshot and then every change. It raises `Unavailable` if the agent goes."""
+        """Yields a snapshot and then every change. It raises `Unavailable` if the agent goes."""
         request = pb.WatchRequest(selector=None if which is None else _selector(which))
         return self._channel.download(request, pb.WatchResponse, timeout)
 
     def operation(self, request_id: str, *, timeout: float | None = None) -> pb.Operation:
-        """The outcome of an earlier call."""
+        """Returns how the call with this `request_id` ended, or that it is still running."""
         request = pb.GetOperationRequest(request_id=request_id)
         return self._channel.call(request, pb.GetOperationResponse, timeout).operation
 
@@ -173,7 +202,11 @@ class AgentClient:
         request_id: str = "",
         timeout: float | None = None,
     ) -> pb.PreparePauseResponse:
-        """Holds each rank at its step. `pause_across` shows the whole exchange."""
+        """Holds each rank at its step. `pause_across` does the whole exchange for you.
+
+        Args:
+            ttl: The seconds for which the ranks wait for the next call (0 means 60).
+        """
         target = _target(which, tags, if_generation)
         request = pb.PreparePauseRequest(
             request_id=request_id, target=target, holder=holder, ttl_seconds=ttl
@@ -215,6 +248,7 @@ class AgentClient:
     def abort_pause(
         self, preparation_id: str, *, request_id: str = "", timeout: float | None = None
     ) -> None:
+        """Lets the ranks of a preparation carry on, and undoes its pause if that was committed."""
         request = pb.AbortPauseRequest(request_id=request_id, preparation_id=preparation_id)
         self._channel.call(request, pb.AbortPauseResponse, timeout)
 
@@ -229,7 +263,8 @@ def pause_across(
 ) -> list[Result]:
     """Pauses a job that spans the nodes of `agents`, at one step, all or none.
 
-    `ttl` must cover the time by which the slowest node's backup trails the fastest's.
+    The arguments are those of `AgentClient.pause` and `prepare_pause`. `ttl` must cover the time
+    by which the slowest node's backup trails the fastest's.
     """
     prepared: dict[AgentClient, pb.PreparePauseResponse] = {}
 

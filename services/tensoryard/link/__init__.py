@@ -1,1 +1,1 @@
-"""Framed sockets: from a workload to its agent, and between the hosts of a slice."""
+"""Sockets that carry `frames`: from a workload to its agent (`protocol`), and between hosts."""

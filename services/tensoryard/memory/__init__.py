@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensoryard.api.memory.v1.workload_pb2 import Report
 from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
 from tensoryard.memory import attachment, native
 from tensoryard.memory.pausing import changes
 from tensoryard.memory.pausing.gate import Lease
@@ -78,6 +78,7 @@ def adopt(
     Args:
         tensors: A tensor, a module, an optimizer (its state, now and as it appears), or lists,
             dicts and dataclasses of these.
+        tag: The name under which they are paused and resumed. It is made if it is new.
         backup: Where these tensors' contents wait during a pause. The default is "auto": pinned
             host memory for CUDA, and disk for CPU. "none" lets a pause discard them; of a module,
             only the weights that its state dict would load again.
@@ -155,7 +156,7 @@ def pause(*tags: str, holder: str = changes.DEFAULT_HOLDER, timeout: float | Non
     It waits for other threads' leases, for `timeout` seconds unless that is None. The memory stays
     away until every `holder` that has paused it resumes it.
     """
-    link.check_name("A holder", holder)
+    protocol.check_name("A holder", holder)
     seconds = _checked_timeout(math.inf if timeout is None else timeout)
     return changes.run(changes.Pause(WORKLOAD, changes.Request(tags, holder, is_own=True)), seconds)
 
@@ -165,7 +166,7 @@ def resume(*tags: str, holder: str = changes.DEFAULT_HOLDER, force: bool = False
 
     A tag that another holder has paused stays paused, with a warning, unless `force` is set.
     """
-    link.check_name("A holder", holder)
+    protocol.check_name("A holder", holder)
     request = changes.Request(tags, holder, force, is_own=True)
     report = changes.run(changes.Resume(WORKLOAD, request))
     if held := [f"{tag.name} (by {', '.join(tag.holders)})" for tag in report.tags if tag.holders]:
@@ -219,7 +220,17 @@ def read_backup(tensor: "torch.Tensor") -> "torch.Tensor":
 
 @dataclass(frozen=True)
 class TagStats:
-    """One tag's memory over all devices. Sizes are whole pages of each device."""
+    """One tag's memory over all devices, as `stats` returns it. Sizes are in whole pages.
+
+    Attributes:
+        holders: Those who have paused it. It is `paused` while there is one.
+        segments: How many allocations it has.
+        resident_bytes: What it takes on its devices now.
+        paused_bytes: What it has given back, and needs in order to resume.
+        host_backup_bytes: Its backups in host memory.
+        disk_backup_bytes: Its backups on disk.
+        skipped_bytes: Tensors that could not be adopted safely, and so are never paused.
+    """
 
     paused: bool
     holders: frozenset[str]
@@ -228,7 +239,7 @@ class TagStats:
     paused_bytes: int
     host_backup_bytes: int
     disk_backup_bytes: int
-    skipped_bytes: int  # of tensors that could not be adopted safely, and so are never paused
+    skipped_bytes: int
 
 
 def stats() -> dict[str, TagStats]:
@@ -276,8 +287,19 @@ def attach(
 ) -> bool:
     """Lets this node's agent pause the process. From now on, use tagged memory only in a lease.
 
-    Returns whether the agent answered. If not, the process attaches when the agent appears.
     Under torchrun, the ranks form a group called `name` by themselves.
+
+    Args:
+        name: What a scheduler calls this workload.
+        labels: Further keys and values by which it can be selected.
+        group: The name of a job whose ranks are paused together. The default is `name`.
+        rank: This process's rank. The default is `RANK`.
+        world_size: How many ranks the group has. The default is `WORLD_SIZE`.
+        local_world_size: How many are on this node. The default is `LOCAL_WORLD_SIZE`, or all.
+        socket: The agent's socket. The default is `TENSORYARD_AGENT_SOCKET`, or the usual place.
+
+    Returns:
+        Whether the agent answered. If not, the process attaches when the agent appears.
     """
     global _attachment
     if _attachment:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tensoryard.api.memory.v1 import link_pb2, workload_pb2
 from tensoryard.errors import Error, InvalidArgument, Reason
-from tensoryard.link import frames as link
+from tensoryard.link import frames, protocol
 from tensoryard.memory.commands import Commands
 from tensoryard.memory.workload import Workload
 
@@ -49,15 +49,17 @@ def make_claims(
             f"Cannot attach ({error}). The name and labels are strings, and the rank and sizes, "
             "like RANK and WORLD_SIZE, are whole numbers.",
         ) from None
-    link.check_claims(claims)
+    protocol.check_claims(claims)
     return claims
 
 
 class Attachment:
+    """What `memory.attach` starts: a thread that passes the agent's commands to `Commands`."""
+
     def __init__(self, workload: Workload, claims: workload_pb2.Claims, path: Path | None) -> None:
         self._workload, self._path = workload, path
         self._hello = link_pb2.Hello(
-            versions=link.VERSIONS, incarnation=uuid.uuid4().hex, claims=claims
+            versions=protocol.VERSIONS, incarnation=uuid.uuid4().hex, claims=claims
         )
         self._commands = Commands(workload, claims.HasField("membership"), self._send_reply)
         self._closed = threading.Event()
@@ -77,7 +79,7 @@ class Attachment:
     def close(self) -> None:
         self._closed.set()
         if line := self._line:
-            line.hang_up()
+            frames.hang_up(line.socket)
 
     def close_in_child(self) -> None:
         """Or the agent would think the parent alive for as long as a forked child is."""
@@ -86,8 +88,8 @@ class Attachment:
                 os.close(line.socket.detach())
 
     def _socket_path(self) -> Path:
-        own = link.default_socket()
-        return self._path or (own if own.exists() else link.SYSTEM_SOCKET)
+        own = protocol.default_socket()
+        return self._path or (own if own.exists() else protocol.SYSTEM_SOCKET)
 
     def _dial(self) -> None:
         line = _Line(self._socket_path(), check_owner=self._path is None)
@@ -96,9 +98,9 @@ class Attachment:
             with self._workload.status() as status:
                 line.send(link_pb2.WorkloadFrame(hello=self._hello, status=status))
                 self._line = line
-            answer = link.read(line.stream, link_pb2.AgentFrame)
+            answer = frames.read(line.stream, link_pb2.AgentFrame)
             if answer.HasField("refusal"):
-                raise link.to_error(answer.refusal)
+                raise protocol.to_error(answer.refusal)
             line.socket.settimeout(None)
         except BaseException:
             self._line = None
@@ -110,7 +112,7 @@ class Attachment:
             if line := self._line:
                 with contextlib.suppress(OSError):
                     while not self._closed.is_set():
-                        self._receive(line, link.read(line.stream, link_pb2.AgentFrame))
+                        self._receive(line, frames.read(line.stream, link_pb2.AgentFrame))
                 self._line = None
                 line.close()
             if self._closed.wait(_REDIAL_SECONDS):
@@ -148,7 +150,7 @@ class Attachment:
 
 
 class _Line:
-    """One connection. Sending never blocks, so a frozen agent cannot freeze the job."""
+    """One connection of an `Attachment`. Sending never blocks, so an agent cannot freeze a job."""
 
     def __init__(self, path: Path, check_owner: bool) -> None:
         self.socket = socket.socket(socket.AF_UNIX)
@@ -156,7 +158,7 @@ class _Line:
             self.socket.settimeout(_HANDSHAKE_SECONDS)
             self.socket.connect(str(path))
             # Anyone can put a socket at a default path in /tmp.
-            if check_owner and link.peer(self.socket)[1] not in (0, os.geteuid()):
+            if check_owner and protocol.peer(self.socket)[1] not in (0, os.geteuid()):
                 raise OSError("it belongs to another user")
         except OSError:
             self.socket.close()
@@ -169,23 +171,19 @@ class _Line:
         self._writer.start()
 
     def send(self, frame: link_pb2.WorkloadFrame) -> None:
-        data = link.encode(frame)
+        data = frames.encode(frame)
         with self._sending:
             if not self._unsent:  # Mostly the socket has room, and the writer can sleep on.
                 with contextlib.suppress(OSError):
                     data = data[self.socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
             if self._unsent > _MAX_UNSENT_FRAMES:
-                self.hang_up()
+                frames.hang_up(self.socket)
             elif data:
                 self._unsent += 1
                 self._outbox.put(data)
 
-    def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
-
     def close(self) -> None:
-        self.hang_up()
+        frames.hang_up(self.socket)
         self._outbox.put(b"")
         self._writer.join()
         with self._sending:  # The descriptor's number may be reused at once.

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cachetools import FIFOCache
+
 from tensoryard.api.memory.v1 import link_pb2, workload_pb2
 from tensoryard.errors import Aborted, Error, Internal, InvalidArgument, Reason
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
 from tensoryard.memory import native, torch_cache
 from tensoryard.memory.pausing import changes
-from tensoryard.memory.pausing.measure import Meter
 from tensoryard.memory.workload import Workload
 
 _log = logging.getLogger(__name__)
@@ -25,20 +26,26 @@ Send = Callable[[link_pb2.Reply, dict[str, int] | None], None]
 
 @dataclass(frozen=True)
 class _Committed:
+    """A finished change, kept so that the agent can recall its report or undo its pause."""
+
     change_id: str
     report: workload_pb2.Report
     undo: changes.Request | None
 
 
-class _Running:
-    def __init__(self, ttl_seconds: float) -> None:
+class _OpenChange:
+    """A change from its `begin` to its end: the commands that wait, and the steps taken so far."""
+
+    def __init__(self, owner: "Commands", first: link_pb2.Command) -> None:
+        self._owner, self.first = owner, first
         self.commands: queue.SimpleQueue[link_pb2.Command] = queue.SimpleQueue()
         self.cancelled = threading.Event()
-        self._ttl_seconds = ttl_seconds
+        self._change: changes.Change | None = None
+        self._parked, self._staged, self.over = first.begin.resume, False, False
         self.renew()
 
     def renew(self) -> None:
-        self._expires = time.monotonic() + self._ttl_seconds
+        self._expires = time.monotonic() + self.first.begin.ttl_seconds
 
     def next(self) -> link_pb2.Command | None:
         """None once the agent has been silent for the time to live."""
@@ -49,15 +56,48 @@ class _Running:
                 if time.monotonic() >= self._expires:
                     return None
 
+    def take(self, command: link_pb2.Command, reply: link_pb2.Reply) -> None:
+        change = self._change
+        if command.abort:
+            self.over = True
+        elif change is None:
+            self.over = self._owner.recall(command.begin.request_key, reply)
+            if not self.over:
+                self._change = self._owner.begin(command.begin)
+                self._change.cancelled = self.cancelled
+        elif command.HasField("park"):
+            step = command.park.step if command.park.HasField("step") else None
+            change.park(step, command.park.timeout_seconds)
+            self._parked = True
+        elif command.stage and self._parked:
+            if not self._staged:
+                change.stage()
+            self._staged = True
+        elif command.commit and self._staged:
+            report = change.commit()
+            self._change, self.over = None, True
+            self._owner.remember(self.first, report, change.touched)
+            reply.report.CopyFrom(report)
+        else:
+            raise _expired()
+
+    def abort(self) -> None:
+        change, self._change = self._change, None
+        if change:
+            change.abort()
+
 
 class Commands:
-    """Outlives any one connection, so that a restarted agent can finish what it began."""
+    """Runs the commands that an `Attachment` receives, and sends the replies.
+
+    It outlives any one connection, so that a restarted agent can finish what it began.
+    """
 
     def __init__(self, workload: Workload, in_group: bool, send: Send) -> None:
         self._workload, self._in_group, self._send = workload, in_group, send
         self._lock = threading.Lock()
-        self._running: dict[str, _Running] = {}
-        self._committed: dict[str, _Committed] = {}  # by request key, oldest first
+        self._running: dict[str, _OpenChange] = {}
+        self._committed = FIFOCache[str, _Committed](_REMEMBERED)  # by request key
 
     def renew(self, change_ids: list[str]) -> None:
         for change_id in change_ids:
@@ -73,19 +113,18 @@ class Commands:
                     running.cancelled.set()
                 running.commands.put(command)
             elif command.HasField("begin"):
-                running = self._running[command.change_id] = _Running(command.begin.ttl_seconds)
-                _spawn(self._run_change, command, running)
+                running = self._running[command.change_id] = _OpenChange(self, command)
+                _spawn(self._run_change, running)
             else:
                 _spawn(self._run_alone, command)
 
-    def _run_change(self, first: link_pb2.Command, running: _Running) -> None:
-        steps = _Steps(self, first, running)
-        command: link_pb2.Command | None = first
+    def _run_change(self, running: _OpenChange) -> None:
+        command: link_pb2.Command | None = running.first
         try:
             while command is not None:
-                reply = _answer(command, steps.take)
-                if over := steps.over or reply.HasField("failure"):
-                    steps.abort()
+                reply = _answer(command, running.take)
+                if over := running.over or reply.HasField("failure"):
+                    running.abort()
                 # Staging and committing publish what they change as they go.
                 self._send(reply, None if command.stage or command.commit else {})
                 if over:
@@ -93,9 +132,9 @@ class Commands:
                 command = running.next()
             _log.warning("The agent went silent during a pause or resume, which was dropped.")
         finally:
-            steps.abort()
+            running.abort()
             with self._lock:
-                del self._running[first.change_id]
+                del self._running[running.first.change_id]
             while not running.commands.empty():
                 self._run_alone(running.commands.get())
 
@@ -143,8 +182,6 @@ class Commands:
             undo = changes.Request(touched, first.begin.holder, if_generation=report.generation)
         with self._lock:
             self._committed[first.begin.request_key] = _Committed(first.change_id, report, undo)
-            if len(self._committed) > _REMEMBERED:
-                del self._committed[next(iter(self._committed))]
 
     def _undo(self, change_id: str) -> None:
         with self._lock:
@@ -156,50 +193,9 @@ class Commands:
                 self._committed.pop(key, None)
 
     def _trim(self) -> workload_pb2.Report:
-        meter = Meter(torch_cache.devices())
+        meter = changes.Meter(torch_cache.devices())
         torch_cache.empty(collect_ipc=True)
         return workload_pb2.Report(devices=meter.read(), generation=self._workload.generation)
-
-
-class _Steps:
-    """One change, as the agent's commands move it along."""
-
-    def __init__(self, commands: Commands, first: link_pb2.Command, running: _Running) -> None:
-        self._commands, self._first, self._running = commands, first, running
-        self._change: changes.Change | None = None
-        self._parked = first.begin.resume
-        self._staged = False
-        self.over = False
-
-    def take(self, command: link_pb2.Command, reply: link_pb2.Reply) -> None:
-        change = self._change
-        if command.abort:
-            self.over = True
-        elif change is None:
-            self.over = self._commands.recall(command.begin.request_key, reply)
-            if not self.over:
-                self._change = self._commands.begin(command.begin)
-                self._change.cancelled = self._running.cancelled
-        elif command.HasField("park"):
-            step = command.park.step if command.park.HasField("step") else None
-            change.park(step, command.park.timeout_seconds)
-            self._parked = True
-        elif command.stage and self._parked:
-            if not self._staged:
-                change.stage()
-            self._staged = True
-        elif command.commit and self._staged:
-            report = change.commit()
-            self._change, self.over = None, True
-            self._commands.remember(self._first, report, change.touched)
-            reply.report.CopyFrom(report)
-        else:
-            raise _expired()
-
-    def abort(self) -> None:
-        change, self._change = self._change, None
-        if change:
-            change.abort()
 
 
 def _answer(
@@ -211,11 +207,11 @@ def _answer(
             raise _expired()
         work(command, reply)
     except Error as error:
-        reply.failure.CopyFrom(link.to_failure(error))
+        reply.failure.CopyFrom(protocol.to_failure(error))
     except Exception as error:
         _log.exception("A command from the agent failed.")
         bug = Internal(Reason.BUG, f"{error!r}. The workload's log has the traceback.")
-        reply.failure.CopyFrom(link.to_failure(bug))
+        reply.failure.CopyFrom(protocol.to_failure(bug))
     return reply
 
 

@@ -25,7 +25,7 @@ _BACKENDS: dict[str, memory.Backup] = {"pinned": "host", "mmap": "pageable"}
 
 
 class TorchMemorySaver:
-    """The object that programs written for torch-memory-saver call."""
+    """The class of `torch_memory_saver`, which programs written for that library call."""
 
     def __init__(self) -> None:
         # Regions work with or without the preloaded hook, so the mode changes nothing.
@@ -41,6 +41,7 @@ class TorchMemorySaver:
 
     @property
     def enabled(self) -> bool:
+        """Always true."""
         return True
 
     def region(
@@ -50,6 +51,11 @@ class TorchMemorySaver:
         enable_disk_backup: bool = False,
         cpu_backup_backend: str | None = None,
     ) -> AbstractContextManager[None]:
+        """As `memory.region`. With neither kind of backup, a pause discards the contents.
+
+        Args:
+            cpu_backup_backend: With `enable_cpu_backup`, "pinned" (the default) or "mmap".
+        """
         backup = _backup(enable_cpu_backup, enable_disk_backup, cpu_backup_backend)
         return memory.region(tag, backup=backup)
 
@@ -63,6 +69,7 @@ class TorchMemorySaver:
         enable_cpu_backup: bool = False,
         cpu_backup_backend: str | None = None,
     ) -> AbstractContextManager[None]:
+        """As `memory.cuda_graph`, with the backup chosen as for `region`."""
         return memory.cuda_graph(
             cuda_graph,
             tag,
@@ -73,12 +80,15 @@ class TorchMemorySaver:
         )
 
     def disable(self) -> AbstractContextManager[None]:
+        """Keeps the tensors made inside the block out of every tag, as `memory.unmanaged` does."""
         return memory.unmanaged()
 
     def pause(self, tag: str | None = None) -> None:
+        """Frees the memory of `tag`, or of every tag."""
         memory.pause(*([] if tag is None else [tag]))
 
     def resume(self, tag: str | None = None) -> None:
+        """Brings `tag`, or every tag, back at the same addresses."""
         memory.resume(*([] if tag is None else [tag]))
 
     def get_cpu_backup(self, x: "torch.Tensor", zero_copy: bool = False) -> "torch.Tensor | None":
@@ -88,10 +98,12 @@ class TorchMemorySaver:
         return memory.read_backup(x) if kept else None
 
     def set_disk_backup_dir(self, path: str) -> None:
+        """Chooses the folder for disk backups."""
         memory.configure(backup_dir=path)
 
     @property
     def memory_margin_bytes(self) -> int:
+        """The `margin` of `memory.configure`, which can be set here too."""
         return WORKLOAD.settings.margin
 
     @memory_margin_bytes.setter
@@ -100,6 +112,7 @@ class TorchMemorySaver:
 
     @property
     def retain_cpu_backup(self) -> bool:
+        """The `keep_pinned` of `memory.configure`, which can be set here too."""
         return WORKLOAD.settings.keep_pinned
 
     @retain_cpu_backup.setter

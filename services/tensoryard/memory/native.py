@@ -15,7 +15,7 @@ from typing import Any
 
 from tensoryard import errors
 from tensoryard.errors import Reason
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
 
 HOST = -1
 BACKUPS = ("auto", "host", "pageable", "disk", "none")  # in the order of ty_backup
@@ -34,8 +34,8 @@ _FAILURES: dict[int, tuple[type[errors.Error], Reason, str]] = {
 
 
 @dataclass(frozen=True)
-class Row:
-    """One part of a tag, on one device."""
+class PartUsage:
+    """The sizes of one part of a tag on one device, as the native library counts them."""
 
     part: str
     device: int
@@ -53,25 +53,29 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class NativeReport:
     """What one call into the library moved, and how long that took."""
 
-    rows: tuple[Row, ...] = ()
+    rows: tuple[PartUsage, ...] = ()
     sync_seconds: float = 0
     copy_seconds: float = 0
     map_seconds: float = 0
 
 
-_COUNTS = list(Row.__dataclass_fields__)[2:]
+_COUNTS = list(PartUsage.__dataclass_fields__)[2:]
 
 
-class _Row(ctypes.Structure):
+class _CRow(ctypes.Structure):
+    """The header's `ty_row`."""
+
     _fields_ = (("tag", c_char_p), ("device", c_int32), *((name, c_uint64) for name in _COUNTS))
 
 
-class _Report(ctypes.Structure):
+class _CReport(ctypes.Structure):
+    """The header's `ty_report`."""
+
     _fields_ = (
-        ("rows", POINTER(_Row)),
+        ("rows", POINTER(_CRow)),
         ("row_count", c_size_t),
         ("sync_seconds", c_double),
         ("copy_seconds", c_double),
@@ -79,7 +83,9 @@ class _Report(ctypes.Structure):
     )
 
 
-class _Tags(ctypes.Structure):
+class _CTags(ctypes.Structure):
+    """The header's `ty_tags`."""
+
     _fields_ = (("names", POINTER(c_char_p)), ("count", c_size_t))
 
 
@@ -108,19 +114,19 @@ def _check(status: int) -> None:
         raise kind(reason, _library().ty_last_error().decode(errors="replace") + remedy)
 
 
-def _tags(names: Iterable[str]) -> _Tags:
+def _tags(names: Iterable[str]) -> _CTags:
     encoded = [name.encode() for name in names]
-    return _Tags((c_char_p * len(encoded))(*encoded), len(encoded))
+    return _CTags((c_char_p * len(encoded))(*encoded), len(encoded))
 
 
-def _reported(function: Any, *arguments: object) -> Outcome:
-    report = _Report()
+def _reported(function: Any, *arguments: object) -> NativeReport:
+    report = _CReport()
     _check(function(*arguments, ctypes.byref(report)))
     rows = tuple(
-        Row(row.tag.decode(), row.device, *(getattr(row, name) for name in _COUNTS))
+        PartUsage(row.tag.decode(), row.device, *(getattr(row, name) for name in _COUNTS))
         for row in report.rows[: report.row_count]
     )
-    return Outcome(rows, report.sync_seconds, report.copy_seconds, report.map_seconds)
+    return NativeReport(rows, report.sync_seconds, report.copy_seconds, report.map_seconds)
 
 
 def configure(host_budget: int, margin: int, backup_dir: Path) -> None:
@@ -165,15 +171,15 @@ def tag_of(address: int) -> str | None:
     return part and tag_of_part(part)
 
 
-def stage_pause(tags: Iterable[str]) -> Outcome:
+def stage_pause(tags: Iterable[str]) -> NativeReport:
     return _reported(_library().ty_stage_pause, _tags(tags))
 
 
-def commit_pause(tags: Iterable[str]) -> Outcome:
+def commit_pause(tags: Iterable[str]) -> NativeReport:
     return _reported(_library().ty_commit_pause, _tags(tags))
 
 
-def resume(tags: Iterable[str]) -> Outcome:
+def resume(tags: Iterable[str]) -> NativeReport:
     return _reported(_library().ty_resume, _tags(tags))
 
 
@@ -193,7 +199,7 @@ def read_backup(address: int, size: int, target: int | None) -> None:
     _check(_library().ty_read_backup(c_void_p(address), c_size_t(size), c_void_p(target)))
 
 
-def usage() -> tuple[Row, ...]:
+def usage() -> tuple[PartUsage, ...]:
     return _reported(_library().ty_usage).rows
 
 
@@ -213,7 +219,7 @@ def gpu_free_bytes(device: int) -> int:
 def device_name(device: int) -> str:
     """The name that is the same in every process, whatever CUDA_VISIBLE_DEVICES says."""
     if device == HOST:
-        return link.HOST
+        return protocol.HOST
     raw = ctypes.create_string_buffer(16)
     _check(_library().ty_gpu_uuid(c_int(device), raw))
     return f"GPU-{uuid.UUID(bytes=raw.raw)}"

@@ -14,7 +14,9 @@ _LARGEST = 2**63
 
 
 @dataclass
-class Settings:
+class BackupSettings:
+    """What `memory.configure` and the environment have set for this process."""
+
     host_budget: int | None = None  # None follows the memory that the process may still use.
     margin: int = 0
     backup_dir: Path | None = None

@@ -1,20 +1,20 @@
 """The truth about this process's memory: its tags, who holds them paused, and its generation."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensoryard.api.memory.v1 import workload_pb2 as pb
-from tensoryard.errors import InvalidArgument, NotFound, Reason, ResourceExhausted
-from tensoryard.link import frames as link
+from tensoryard.errors import Aborted, InvalidArgument, NotFound, Reason, ResourceExhausted
+from tensoryard.link import protocol
 from tensoryard.memory import native
-from tensoryard.memory.pausing.callbacks import Callbacks
 from tensoryard.memory.pausing.gate import Gate
-from tensoryard.memory.settings import Settings
+from tensoryard.memory.settings import BackupSettings
 
 MAX_TAGS = 4096
 SIZES = ("segments", "resident_bytes", "paused_bytes", "host_backup_bytes", "disk_backup_bytes")
@@ -63,12 +63,62 @@ class Tag:
         return self.passing or (pb.Tag.STATE_PAUSED if self.holders else pb.Tag.STATE_ACTIVE)
 
 
+@dataclass(eq=False)
+class _Callback:
+    """One callback, and the GPU that was current when it was given."""
+
+    callback: Callable[[], object]
+    tags: frozenset[str]
+    gpu: int | None
+
+
+class Callbacks:
+    """The functions given to `on_pause`, or to `on_resume`, which a change runs."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._entries: list[_Callback] = []
+
+    def add(self, callback: Callable[[], object], tags: Collection[str]) -> Callable[[], None]:
+        if not callable(callback):
+            raise TypeError(f"{self._name} takes a function first, and then tags.")
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        gpu = cuda.current_device() if cuda and cuda.is_initialized() else None
+        entry = _Callback(callback, frozenset(tags), gpu)
+        self._entries = [*self._entries, entry]
+
+        def remove() -> None:
+            self._entries = [other for other in self._entries if other is not entry]
+
+        return remove
+
+    def names(self, tag: str) -> bool:
+        """Whether a callback was given for this very tag."""
+        return any(tag in entry.tags for entry in self._entries)
+
+    def run(self, tags: Collection[str]) -> None:
+        for entry in self._entries:
+            if entry.tags and entry.tags.isdisjoint(tags):
+                continue
+            try:
+                # The agent's commands run on new threads, which start on GPU 0.
+                gpu = entry.gpu
+                with nullcontext() if gpu is None else sys.modules["torch"].cuda.device(gpu):
+                    entry.callback()
+            except (Exception, SystemExit) as error:
+                name = getattr(entry.callback, "__qualname__", repr(entry.callback))
+                raise Aborted(
+                    Reason.CALLBACK_FAILED,
+                    f"The {self._name} callback {name} raised {error!r}, so nothing changed.",
+                ) from error
+
+
 class Workload:
     """This process, as the calls of `tensoryard.memory` and the agent's commands see it."""
 
     def __init__(self) -> None:
         self.gate = Gate()
-        self.settings = Settings()
+        self.settings = BackupSettings()
         self.tags: dict[str, Tag] = {}  # replaced, never changed, so that any thread may read it
         self.on_pause, self.on_resume = Callbacks("on_pause"), Callbacks("on_resume")
         self.release_unused: Callable[[Collection[str]], None] = lambda tags: None
@@ -80,7 +130,7 @@ class Workload:
         self.change_lock = threading.Lock()  # held from a change's staging to its end
         self.on_change: Callable[[], None] = lambda: None
         self._lock = threading.RLock()
-        self._usage: tuple[native.Row, ...] = ()
+        self._usage: tuple[native.PartUsage, ...] = ()
         self._transfers = 0
 
     def restart_in_child(self) -> None:
@@ -105,7 +155,7 @@ class Workload:
 
     def define(self, name: str, backup: str | None, readonly: bool | None) -> Part:
         """The part of tag `name` with these options, made if need be. None is the default."""
-        link.check_name("A tag", name)
+        protocol.check_name("A tag", name)
         if backup not in (None, *native.BACKUPS):
             raise _invalid(f"backup must be one of {', '.join(native.BACKUPS)}, not {backup!r}.")
         if readonly and backup == "none":
@@ -156,7 +206,7 @@ class Workload:
             self.gate.set_paused(tag.name for tag in self.tags.values() if tag.holders)
             self.on_change()
 
-    def usage(self) -> tuple[native.Row, ...]:
+    def usage(self) -> tuple[native.PartUsage, ...]:
         with self._lock:
             self.start()
             if not self._transfers:

@@ -1,1 +1,6 @@
-"""What is done to workloads: pauses, resumes, swaps and reclaims, all or nothing."""
+"""What is done to workloads, all or nothing.
+
+`requests` makes a call safe to repeat. `coordinator` takes its workloads through a `change`
+together, and `journal` lets a restarted agent finish or undo that. `reclaim` and `preparations`
+are built on the same steps.
+"""

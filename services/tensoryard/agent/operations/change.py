@@ -8,14 +8,17 @@ from concurrent.futures import Future
 from typing import Any
 
 from tensoryard.agent import metrics
-from tensoryard.agent.workloads.member import Check, Member, gather, title
+from tensoryard.agent.workloads.roster import Member, gather, title
 from tensoryard.api.memory.v1.link_pb2 import Begin, Command, Park, Reply
 from tensoryard.api.memory.v1.memory_agent_pb2 import Result
+from tensoryard.rpc.call import CancelCheck
 
 _log = logging.getLogger(__name__)
 
 
-class Change:
+class GroupChange:
+    """Sends each step of one pause or resume to all its workloads, for `Coordinator`."""
+
     def __init__(self, members: Sequence[Member], begin: Begin, change_id: str = "") -> None:
         self.id = change_id or uuid.uuid4().hex
         self.members, self.request = members, begin
@@ -23,11 +26,11 @@ class Change:
         self.aborted = False
         self._steps: dict[Member, int] = {}
 
-    def begin(self, check: Check) -> None:
+    def begin(self, check: CancelCheck) -> None:
         """Sets `results` at once if the workloads remember doing this request before."""
         self._note_beginning(gather(self._send(begin=self.request), check))
 
-    def begin_and_park(self, timeout: float, check: Check) -> None:
+    def begin_and_park(self, timeout: float, check: CancelCheck) -> None:
         """In one round trip, for workloads that have no step to agree on."""
         begun = self._send(begin=self.request)
         parked = self._send(park=Park(timeout_seconds=timeout))
@@ -39,7 +42,7 @@ class Change:
         return max(self._steps[member] for member in members)
 
     def park(
-        self, jobs: Sequence[tuple[Sequence[Member], int]], timeout: float, check: Check
+        self, jobs: Sequence[tuple[Sequence[Member], int]], timeout: float, check: CancelCheck
     ) -> None:
         """Runs each job on to its step, and stops it there."""
         answers = [

@@ -5,20 +5,20 @@ have parked, so a slow drain delays nobody else.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
-from tensoryard.agent.operations.change import Change, results_of
+from tensoryard.agent.operations.change import GroupChange, results_of
 from tensoryard.agent.operations.journal import Journal
-from tensoryard.agent.operations.locks import Locks
 from tensoryard.agent.workloads import selection
-from tensoryard.agent.workloads.member import Check, Member, gather, lock_keys, refresh, title
-from tensoryard.agent.workloads.roster import Roster
+from tensoryard.agent.workloads.roster import Member, Roster, devices_of, gather, refresh, title
 from tensoryard.api.memory.v1.link_pb2 import Begin, Command
 from tensoryard.api.memory.v1.memory_agent_pb2 import Result, Selector, Target
 from tensoryard.errors import Error, InvalidArgument, Reason
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
+from tensoryard.rpc.call import CancelCheck
 
 MAX_SECONDS = 86_400
 MAX_TAGS = 256
@@ -34,10 +34,10 @@ def seconds(name: str, given: float, default: float) -> float:
 
 @dataclass(frozen=True)
 class Order:
-    """What every change of one request shares."""
+    """The arguments that every change of one RPC shares, from the servicer to `Coordinator`."""
 
     key: str
-    check: Check
+    check: CancelCheck
     holder: str = ""
     drain_timeout_seconds: float = 0
 
@@ -46,11 +46,11 @@ class Order:
         return seconds("The drain timeout", self.drain_timeout_seconds, 30)
 
     def begin(self, target: Target, resume: bool = False, force: bool = False) -> Begin:
-        link.check_name("A holder", self.holder or "default")
+        protocol.check_name("A holder", self.holder or "default")
         if len(target.tags) > MAX_TAGS:
             raise InvalidArgument(Reason.BAD_REQUEST, f"A call may name {MAX_TAGS} tags at most.")
         for tag in target.tags:
-            link.check_name("A tag", tag)
+            protocol.check_name("A tag", tag)
         return Begin(
             resume=resume,
             tags=target.tags,
@@ -61,8 +61,32 @@ class Order:
         )
 
 
+class Locks:
+    """`Coordinator`'s locks by name. A set is taken whole or not at all, so none can deadlock."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._held: set[str] = set()
+
+    @contextmanager
+    def holding(self, keys: Collection[str], check: CancelCheck) -> Iterator[None]:
+        with self._changed:
+            while not self._held.isdisjoint(keys):
+                self._changed.wait(0.05)
+                check()  # also when the turn has come: the caller may have just given up
+            self._held.update(keys)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held.difference_update(keys)
+                self._changed.notify_all()
+
+
 @dataclass(frozen=True)
 class Coordinator:
+    """Takes the workloads of each RPC through its changes, under their locks and the journal."""
+
     roster: Roster
     journal: Journal
     locks: Locks = field(default_factory=Locks)
@@ -77,14 +101,20 @@ class Coordinator:
         chosen = self.select(selector)
         return selection.with_siblings(self.roster.members(), chosen) or chosen
 
-    def turn(self, members: Sequence[Member], check: Check) -> AbstractContextManager[None]:
+    def turn(self, members: Sequence[Member], check: CancelCheck) -> AbstractContextManager[None]:
         return self.locks.holding([member.view.workload_id for member in members], check)
 
-    def devices(self, members: Sequence[Member], check: Check) -> AbstractContextManager[None]:
-        return self.locks.holding(lock_keys(members), check)
+    def devices(
+        self, members: Sequence[Member], check: CancelCheck
+    ) -> AbstractContextManager[None]:
+        """A GPU job's few CPU tensors do not count, or one stuck job would hold up every GPU."""
+        keys: set[str] = set()
+        for used in (devices_of(member.view) for member in members):
+            keys |= (used - {protocol.HOST}) or used
+        return self.locks.holding(keys, check)
 
     def pause(self, members: Sequence[Member], target: Target, order: Order) -> list[Result]:
-        change = Change(members, order.begin(target))
+        change = GroupChange(members, order.begin(target))
         with self.turn(members, order.check), undoing(change):
             self._park(change, order)
             if change.results is not None:
@@ -104,7 +134,7 @@ class Coordinator:
                 return self.commit(change)
 
     def swap(self, out: Target, back: Target, order: Order) -> tuple[list[Result], list[Result]]:
-        pause = Change(self.select_groups(out.selector), order.begin(out))
+        pause = GroupChange(self.select_groups(out.selector), order.begin(out))
         resume = self._resumption(back, False, order)
         if both := [title(member.view) for member in pause.members if member in resume.members]:
             raise InvalidArgument(
@@ -125,21 +155,21 @@ class Coordinator:
                     resume.stage()
                     return paused, resume.commit()
 
-    def trim(self, members: Sequence[Member], check: Check) -> list[Result]:
+    def trim(self, members: Sequence[Member], check: CancelCheck) -> list[Result]:
         answers = [member.send(Command(trim=True)) for member in members]
         return results_of(members, gather(answers, check))
 
-    def commit(self, change: Change) -> list[Result]:
+    def commit(self, change: GroupChange) -> list[Result]:
         with self.journal.recording([change]), undoing(change):
             return change.commit()
 
-    def _resumption(self, target: Target, force: bool, order: Order) -> Change:
+    def _resumption(self, target: Target, force: bool, order: Order) -> GroupChange:
         members = self.select_groups(target.selector)
         if not force:
             selection.check_complete_on_node(members)
-        return Change(members, order.begin(target, resume=True, force=force))
+        return GroupChange(members, order.begin(target, resume=True, force=force))
 
-    def _park(self, change: Change, order: Order) -> None:
+    def _park(self, change: GroupChange, order: Order) -> None:
         jobs, timeout = selection.whole_jobs(change.members), order.drain_seconds
         if not any(member.view.claimed.HasField("membership") for member in change.members):
             change.begin_and_park(timeout, order.check)
@@ -150,7 +180,7 @@ class Coordinator:
 
 
 @contextmanager
-def undoing(change: Change) -> Iterator[None]:
+def undoing(change: GroupChange) -> Iterator[None]:
     """Aborts `change` on failure, once however these nest. The error says what that cost."""
     try:
         yield

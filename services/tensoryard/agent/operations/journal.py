@@ -8,18 +8,16 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf import json_format
 
-from tensoryard.agent.operations.change import Change, recall
-from tensoryard.agent.operations.locks import Locks
+from tensoryard.agent.operations.change import GroupChange, recall
 from tensoryard.agent.workloads.identity import Process
-from tensoryard.agent.workloads.member import Member
-from tensoryard.agent.workloads.roster import Roster
+from tensoryard.agent.workloads.roster import Member, Roster
 from tensoryard.api.memory.v1.link_pb2 import Begin
 from tensoryard.errors import Error
 from tensoryard.store import atomic
@@ -29,19 +27,23 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _JournalEntry:
+    """One change of an operation that the last agent left unfinished."""
+
     change_id: str
     begin: Begin
     processes: dict[str, Process]  # by workload id
 
 
 class Journal:
+    """Records what `Coordinator` is committing, and settles it when the agent starts again."""
+
     def __init__(self, directory: DataDirectory, roster: Roster) -> None:
         self._directory, self._roster = directory, roster
         self._folder = directory.root / "journal"
 
     @contextmanager
-    def recording(self, changes: Sequence[Change]) -> Iterator[None]:
+    def recording(self, changes: Sequence[GroupChange]) -> Iterator[None]:
         """`changes` are committed in order within the block, or undone before it ends."""
         if sum(len(change.members) for change in changes) < 2:
             yield
@@ -61,11 +63,13 @@ class Journal:
         finally:
             atomic.remove(path)
 
-    def recover(self, locks: Locks, patience_seconds: float) -> None:
+    def recover(
+        self, lock: Callable[[list[str]], AbstractContextManager[None]], patience_seconds: float
+    ) -> None:
         """Returns at once, with the workloads concerned locked until they are dealt with."""
         for path in sorted(self._folder.glob("*.json")):
             entries = [
-                _Entry(
+                _JournalEntry(
                     entry["change_id"],
                     json_format.ParseDict(entry["begin"], Begin()),
                     {key: Process(**process) for key, process in entry["processes"].items()},
@@ -74,12 +78,12 @@ class Journal:
             ]
             held = ExitStack()
             ids = [workload_id for entry in entries for workload_id in entry.processes]
-            held.enter_context(locks.holding(ids, lambda: None))
+            held.enter_context(lock(ids))
             arguments = (path, entries, held, patience_seconds)
             threading.Thread(target=self._recover, args=arguments, daemon=True).start()
 
     def _recover(
-        self, path: Path, entries: list[_Entry], held: ExitStack, patience_seconds: float
+        self, path: Path, entries: list[_JournalEntry], held: ExitStack, patience_seconds: float
     ) -> None:
         with held:
             deadline = time.monotonic() + patience_seconds
@@ -95,36 +99,36 @@ class Journal:
             self._undo(entries)
         atomic.remove(path)
 
-    def _present(self, entry: _Entry) -> list[Member]:
+    def _present(self, entry: _JournalEntry) -> list[Member]:
         return [member for key in entry.processes if (member := self._roster.get(key))]
 
-    def _absent(self, entries: list[_Entry]) -> bool:
+    def _absent(self, entries: list[_JournalEntry]) -> bool:
         return any(
             self._roster.get(workload_id) is None and process.is_alive
             for entry in entries
             for workload_id, process in entry.processes.items()
         )
 
-    def _finish(self, last: _Entry) -> bool:
+    def _finish(self, last: _JournalEntry) -> bool:
         members = self._present(last)
         done = {result.workload.workload_id for result in recall(members, last.begin.request_key)}
         if not done:
             return False
         rest = [member for member in members if member.view.workload_id not in done]
         try:
-            Change(rest, last.begin, last.change_id).commit()
+            GroupChange(rest, last.begin, last.change_id).commit()
         except Error:
             # Ranks that are running cannot be called back, so the others must join them.
             return last.begin.resume and all(_resume(member, last.begin) for member in rest)
         return True
 
-    def _undo(self, entries: list[_Entry]) -> None:
+    def _undo(self, entries: list[_JournalEntry]) -> None:
         for entry in reversed(entries):
-            Change(self._present(entry), entry.begin, entry.change_id).abort()
+            GroupChange(self._present(entry), entry.begin, entry.change_id).abort()
 
 
 def _resume(member: Member, begin: Begin) -> bool:
-    change = Change([member], begin)
+    change = GroupChange([member], begin)
     try:
         change.begin(lambda: None)
         if change.results is None:

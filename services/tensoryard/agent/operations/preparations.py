@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from tensoryard.agent.operations.change import Change
+from tensoryard.agent.operations.change import GroupChange
 from tensoryard.agent.operations.coordinator import Coordinator, Order, seconds, undoing
 from tensoryard.agent.workloads import selection
 from tensoryard.api.memory.v1.memory_agent_pb2 import PreparePauseResponse, Result, Target
@@ -19,7 +19,9 @@ _REMEMBERED = 1024
 
 @dataclass
 class _Preparation:
-    change: Change
+    """One pause between its PreparePause and its CommitPause or AbortPause."""
+
+    change: GroupChange
     ttl_seconds: float
     turn: ExitStack  # the workloads' turn, held from the first call to the last
     expires: float = float("inf")
@@ -33,6 +35,8 @@ class _Preparation:
 
 
 class Preparations:
+    """Carries out PreparePause, CommitPause and AbortPause, and expires what is abandoned."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._lock = threading.Lock()
@@ -41,7 +45,7 @@ class Preparations:
     def hold(self, target: Target, ttl_seconds: float, order: Order) -> PreparePauseResponse:
         members = self._coordinator.select_groups(target.selector)
         selection.check_complete_on_node(members)
-        change = Change(members, order.begin(target))
+        change = GroupChange(members, order.begin(target))
         ttl_seconds = seconds("The time to live", ttl_seconds, 60)
         with ExitStack() as turn:
             turn.enter_context(self._coordinator.turn(members, order.check))
@@ -75,7 +79,7 @@ class Preparations:
         if preparation is None:
             # It may be from before a restart. The workloads know their own changes by this id.
             members = self._coordinator.roster.members()
-            Change(members, order.begin(Target()), preparation_id).abort()
+            GroupChange(members, order.begin(Target()), preparation_id).abort()
             return
         change = preparation.change
         with preparation.lock, ExitStack() as stack:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tensoryard.agent.operations.change import recall
 from tensoryard.agent.operations.coordinator import Coordinator, Order
 from tensoryard.agent.workloads import selection
-from tensoryard.agent.workloads.member import Member, refresh
+from tensoryard.agent.workloads.roster import Member, refresh
 from tensoryard.api.memory.v1.memory_agent_pb2 import ReclaimRequest, ReclaimStep, Result, Target
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import Error, InvalidArgument, Reason, ResourceExhausted
@@ -18,7 +18,9 @@ _Views = dict[Member, Workload]
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _ReclaimPlan:
+    """The workloads that a Reclaim will trim, and those that it will pause."""
+
     trims: list[Member]
     pauses: list[Member]
 
@@ -64,8 +66,8 @@ def _look(members: Sequence[Member]) -> _Views:
 
 def _plan(
     views: _Views, request: ReclaimRequest, device: str, wanted: int, may_trim: bool = True
-) -> _Plan:
-    plan, found = _Plan([], []), 0
+) -> _ReclaimPlan:
+    plan, found = _ReclaimPlan([], []), 0
     for member in sorted(views, key=lambda member: -_cached(views[member], device)):
         if may_trim and found < wanted and (size := _cached(views[member], device)):
             plan.trims.append(member)
@@ -105,7 +107,7 @@ def _is_whole(cohort: list[Member]) -> bool:
     return True
 
 
-def _estimate(plan: _Plan, views: _Views, device: str) -> list[ReclaimStep]:
+def _estimate(plan: _ReclaimPlan, views: _Views, device: str) -> list[ReclaimStep]:
     kinds = (
         (ReclaimStep.ACTION_TRIM, plan.trims, _cached),
         (ReclaimStep.ACTION_PAUSE, plan.pauses, _resident),

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from cachetools import FIFOCache
 from google.protobuf.message import Message
 
 from tensoryard.agent import metrics
@@ -22,6 +23,8 @@ REMEMBERED = 4096
 
 @dataclass(frozen=True)
 class _Operation:
+    """One request id: the hash of the request that used it, and how that ended."""
+
     key: str
     outcome: Future[Any] = field(default_factory=Future)
 
@@ -32,9 +35,11 @@ def id_key(principal: str, request_id: str) -> str:
 
 
 class Operations:
+    """Makes the servicer's RPCs safe to retry, and answers GetOperation."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: dict[str, _Operation] = {}  # oldest first
+        self._known = FIFOCache[str, _Operation](REMEMBERED)
 
     def run(self, request: Any, call: Call, work: Callable[[str], M]) -> M:
         """`work` gets the request's key. It outlasts the deadline, once it has begun to copy."""
@@ -52,7 +57,8 @@ class Operations:
                 return reply
 
     def find(self, principal: str, request_id: str) -> Future[Any] | None:
-        operation = self._known.get(id_key(principal, request_id))
+        with self._lock:
+            operation = self._known.get(id_key(principal, request_id))
         return operation.outcome if operation else None
 
     def _enter(self, name: str, key: str) -> tuple[_Operation, bool]:
@@ -67,8 +73,6 @@ class Operations:
                 return known, False
             self._known.pop(name, None)
             operation = self._known[name] = _Operation(key)
-            if len(self._known) > REMEMBERED:
-                del self._known[next(iter(self._known))]
             return operation, True
 
 

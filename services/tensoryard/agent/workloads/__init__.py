@@ -1,1 +1,3 @@
-"""Who is here: the node's workloads, how they attach, and how they are chosen."""
+"""Who is here. A workload dials `connections`, which learns its `identity` and `names` and enters
+it in the `roster`, as `checkpoints` does for other processes. `selection` chooses among them.
+"""

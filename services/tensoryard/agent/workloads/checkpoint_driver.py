@@ -10,7 +10,9 @@ _NOT_SUPPORTED = 801
 _CALLS = ("GetState", "Lock", "Checkpoint", "Restore", "Unlock")
 
 
-class State(enum.IntEnum):
+class ProcessState(enum.IntEnum):
+    """Where a process stands in a checkpoint, as the CUDA driver numbers it."""
+
     RUNNING = 0
     LOCKED = 1
     CHECKPOINTED = 2
@@ -18,7 +20,7 @@ class State(enum.IntEnum):
 
 
 class CheckpointDriver:
-    """Each step is named for the state that it leads to, from the one next to it."""
+    """The CUDA driver's checkpoint API, with which `Checkpoints` moves a process between states."""
 
     def __init__(self) -> None:
         try:
@@ -30,10 +32,10 @@ class CheckpointDriver:
         if status := self._library.cuInit(0):
             raise _unavailable(f"cuInit failed with error {status}")
 
-    def state(self, pid: int) -> State:
+    def state(self, pid: int) -> ProcessState:
         state = ctypes.c_int()
         self._call("GetState", pid, ctypes.byref(state))
-        return State(state.value)
+        return ProcessState(state.value)
 
     def lock(self, pid: int, timeout_seconds: float) -> None:
         self._call("Lock", pid, _arguments(max(1, int(timeout_seconds * 1000))))  # 0 is forever.

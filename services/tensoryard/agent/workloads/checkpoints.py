@@ -16,11 +16,10 @@ from pathlib import Path
 
 from tensoryard.agent.devices import Devices
 from tensoryard.agent.workloads import identity
-from tensoryard.agent.workloads.checkpoint_driver import CheckpointDriver, State
+from tensoryard.agent.workloads.checkpoint_driver import CheckpointDriver, ProcessState
 from tensoryard.agent.workloads.identity import Process
-from tensoryard.agent.workloads.member import Member
 from tensoryard.agent.workloads.names import Names
-from tensoryard.agent.workloads.roster import Roster
+from tensoryard.agent.workloads.roster import Member, Roster
 from tensoryard.api.memory.v1 import workload_pb2 as pb
 from tensoryard.api.memory.v1.link_pb2 import Begin, Command, Reply
 from tensoryard.errors import (
@@ -31,7 +30,7 @@ from tensoryard.errors import (
     Reason,
     ResourceExhausted,
 )
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
 from tensoryard.sizes import format_size
 from tensoryard.store import atomic
 from tensoryard.store.directory import DataDirectory
@@ -43,7 +42,9 @@ _REMEMBERED = 64
 
 
 @dataclass
-class _Record:
+class _CheckpointRecord:
+    """What the agent stores about one process, so that the next agent can resume it."""
+
     pid: int
     started: str
     sizes: dict[str, int] = field(default_factory=dict)  # by device, when it was last paused
@@ -53,6 +54,8 @@ class _Record:
 
 
 class Checkpoints:
+    """Enters processes without our library in the `Roster`, for a Pause that allows it."""
+
     def __init__(
         self,
         directory: DataDirectory,
@@ -72,7 +75,7 @@ class Checkpoints:
 
     def load(self) -> None:
         for path in sorted(self.folder.glob("*.json")):
-            record = _Record(**json.loads(path.read_bytes()))
+            record = _CheckpointRecord(**json.loads(path.read_bytes()))
             if not Process(record.pid, record.started).is_alive:
                 atomic.remove(path)
                 continue
@@ -100,11 +103,11 @@ class Checkpoints:
                     Reason.WORKLOAD_NOT_FOUND,
                     f"No process {pid} is using a GPU. The agent needs the host's pid namespace.",
                 )
-            if driver.state(pid) != State.RUNNING:
+            if driver.state(pid) != ProcessState.RUNNING:
                 raise FailedPrecondition(
                     Reason.CHECKPOINT_UNAVAILABLE, f"Another tool has locked process {pid}."
                 )
-            member = _Checkpointed(self, _Record(pid, process.started))
+            member = _Checkpointed(self, _CheckpointRecord(pid, process.started))
             self.roster.add(member)
             return member
 
@@ -125,7 +128,9 @@ class Checkpoints:
 
 
 class _Checkpointed:
-    def __init__(self, home: Checkpoints, record: _Record) -> None:
+    """The `Member` for such a process, which obeys commands through the CUDA driver."""
+
+    def __init__(self, home: Checkpoints, record: _CheckpointRecord) -> None:
         self._home, self._record = home, record
         self.process = Process(record.pid, record.started)
         self._id = hashlib.sha256(repr(self.process).encode()).hexdigest()[:16]
@@ -155,7 +160,7 @@ class _Checkpointed:
     def recover(self) -> None:
         """Brings the process to the state on record, from wherever the last agent left it."""
         try:
-            if self._home.driver.state(self.process.pid) == State.RUNNING:
+            if self._home.driver.state(self.process.pid) == ProcessState.RUNNING:
                 self._record.holders = []
             self._settle()
         except Error as error:
@@ -206,7 +211,7 @@ class _Checkpointed:
             self._home.driver.lock(record.pid, command.park.timeout_seconds)
             self._phases.drain_seconds = time.perf_counter() - started
         elif command.stage and moving:
-            self._move(State.LOCKED if begin.resume else State.CHECKPOINTED)
+            self._move(ProcessState.LOCKED if begin.resume else ProcessState.CHECKPOINTED)
             self._phases.copy_seconds = time.perf_counter() - started
         elif command.commit:
             self._undoable = None if begin.resume else (command.change_id, record.holders)
@@ -238,24 +243,24 @@ class _Checkpointed:
         self._save()
 
     def _settle(self) -> None:
-        self._move(State.CHECKPOINTED if self._record.holders else State.RUNNING)
+        self._move(ProcessState.CHECKPOINTED if self._record.holders else ProcessState.RUNNING)
 
-    def _move(self, target: State) -> None:
+    def _move(self, target: ProcessState) -> None:
         home, record = self._home, self._record
         state = home.driver.state(record.pid)
-        if state == State.FAILED:
+        if state == ProcessState.FAILED:
             raise FailedPrecondition(
                 Reason.DEVICE_FAILED, f"The driver has lost the GPU state of process {record.pid}."
             )
-        if state == State.CHECKPOINTED and target != state:
+        if state == ProcessState.CHECKPOINTED and target != state:
             home.check_room(record.sizes)
             home.driver.restore(record.pid)
-            state = State.LOCKED
-        if state == State.LOCKED and target == State.RUNNING:
+            state = ProcessState.LOCKED
+        if state == ProcessState.LOCKED and target == ProcessState.RUNNING:
             home.driver.unlock(record.pid)
-        elif state == State.LOCKED and target == State.CHECKPOINTED:
+        elif state == ProcessState.LOCKED and target == ProcessState.CHECKPOINTED:
             record.sizes = home.usage(record.pid)
-            home.check_room({link.HOST: sum(record.sizes.values())})
+            home.check_room({protocol.HOST: sum(record.sizes.values())})
             self._save()
             home.driver.checkpoint(record.pid)
 

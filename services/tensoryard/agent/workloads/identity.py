@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensoryard.api.memory.v1.workload_pb2 import Identity
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
 
 _SO_PEERPIDFD = 77  # Linux 6.5
 
@@ -47,7 +47,7 @@ UNSEEN = Process(0, "")  # in a pid namespace that the agent cannot look into
 
 
 def identify_peer(connection: socket.socket) -> tuple[Process, Identity]:
-    pid, uid = link.peer(connection)
+    pid, uid = protocol.peer(connection)
     process = Process.find(pid) or UNSEEN
     identity = identify(process, uid)
     if pid and _peer_has_exited(connection):

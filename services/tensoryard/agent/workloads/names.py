@@ -11,6 +11,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Names:
+    """Adds the names of a workload's container and pod to its identity when it attaches."""
+
     docker_socket: Path | None
     pod_logs: Path
 

@@ -1,13 +1,18 @@
-"""The workloads that the agent knows, and the watchers of that list."""
+"""The workloads that the agent knows, what it can ask of each, and the watchers of that list."""
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Protocol
 
-from tensoryard.agent.workloads.member import Check, Member, title
+from tensoryard.agent.workloads.identity import Process
+from tensoryard.api.memory.v1.link_pb2 import Command, Reply
 from tensoryard.api.memory.v1.memory_agent_pb2 import Snapshot, WatchResponse
 from tensoryard.api.memory.v1.workload_pb2 import Workload
-from tensoryard.errors import AlreadyExists, Reason, ResourceExhausted
+from tensoryard.errors import AlreadyExists, Error, Reason, ResourceExhausted
+from tensoryard.rpc.call import CancelCheck
 
 MAX_WORKLOADS_PER_OWNER = 512
 MAX_WATCH_BACKLOG = 256
@@ -15,7 +20,65 @@ MAX_WATCH_BACKLOG = 256
 _Event = tuple[Workload, bool]  # a view, and whether the workload is still there
 
 
+class Member(Protocol):
+    """A workload as operations see it, whether it is attached or checkpointed from outside."""
+
+    process: Process
+
+    @property
+    def view(self) -> Workload:
+        """Replaced as news arrives and never changed, so any thread may read it."""
+
+    def send(self, command: Command) -> Future[Reply]:
+        """Never blocks. The future fails if the workload refuses, goes away or is stuck."""
+
+    def describe(self, in_detail: bool) -> Future[Reply]:
+        """Brings `view` up to date."""
+
+    def tick(self) -> None:
+        """Called several times in each --stuck-seconds."""
+
+
+def title(workload: Workload) -> str:
+    place = workload.claimed.membership
+    rank = f" (rank {place.rank})" if workload.claimed.HasField("membership") else ""
+    return f"{workload.claimed.name}{rank}"
+
+
+def devices_of(workload: Workload) -> set[str]:
+    return {usage.device for tag in workload.status.tags for usage in tag.usage}
+
+
+def gather(answers: Collection[Future[Reply]], check: CancelCheck | None = None) -> list[Reply]:
+    """Waits for all the replies, or for the first failure."""
+    while True:
+        done, waiting = futures.wait(answers, 0.05, futures.FIRST_EXCEPTION)
+        for answer in done:
+            answer.result()
+        if not waiting:
+            return [answer.result() for answer in answers]
+        if check:
+            check()
+
+
+def refresh(members: Collection[Member], in_detail: bool = False) -> list[Workload]:
+    """Each member as it is now, or as it last was if it does not answer within a second."""
+    answers = [member.describe(in_detail) for member in members]
+    futures.wait(answers, timeout=1.0)
+    views = []
+    for member, answer in zip(members, answers, strict=True):
+        failure = answer.exception() if answer.done() else None
+        if isinstance(failure, Error) and failure.reason == Reason.WORKLOAD_LOST:
+            continue
+        views.append(Workload())
+        views[-1].CopyFrom(member.view)
+        views[-1].responsive = answer.done() and failure is None
+    return views
+
+
 class Roster:
+    """The node's members by workload id. Operations choose from it, and `Watch` follows it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._members: dict[str, Member] = {}
@@ -76,7 +139,9 @@ class Roster:
                 self._announced[view.workload_id] = view
                 self._tell((view, True))
 
-    def watch(self, wanted: Callable[[Workload], bool], check: Check) -> Iterator[WatchResponse]:
+    def watch(
+        self, wanted: Callable[[Workload], bool], check: CancelCheck
+    ) -> Iterator[WatchResponse]:
         while True:  # once more each time that the watcher falls behind
             events: queue.Queue[_Event] = queue.Queue(MAX_WATCH_BACKLOG)
             with self._lock:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from google.protobuf import text_format
 
-from tensoryard.agent.workloads.member import Member, devices_of, title
+from tensoryard.agent.workloads.roster import Member, devices_of, title
 from tensoryard.api.memory.v1.memory_agent_pb2 import Selector
 from tensoryard.api.memory.v1.workload_pb2 import Workload
 from tensoryard.errors import FailedPrecondition, InvalidArgument, NotFound, Reason

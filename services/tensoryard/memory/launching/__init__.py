@@ -1,1 +1,3 @@
-"""`tensoryard run`: makes a program pausable with no change to it."""
+"""`tensoryard run`: `launch` sets a program's environment, by which its Python loads `startup`
+and then `parking`, which pauses it between steps.
+"""

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tensoryard.link import frames as link
+from tensoryard.link import protocol
 from tensoryard.memory import native, torch_cache
 
 RUN_TAG = "default"
@@ -16,7 +16,7 @@ def preload_environment() -> dict[str, str]:
 
 def run_environment(name: str) -> dict[str, str]:
     """What `tensoryard run` adds: every cudaMalloc in one tag, and `startup` in every Python."""
-    link.check_name("A workload's name", name)
+    protocol.check_name("A workload's name", name)
     torch_cache.check_allocator()
     return preload_environment() | {
         "PYTHONPATH": _prepend(Path(__file__).with_name("startup"), "PYTHONPATH"),

@@ -1,1 +1,3 @@
-"""Pausing and resuming, and keeping the program off its memory in between."""
+"""A pause or resume (`changes`) waits at the `gate` until the program's leases have ended, and
+raises the `guard` that keeps torch off the memory until it is back.
+"""

@@ -12,20 +12,18 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from tensoryard import host
 from tensoryard.api.memory.v1 import workload_pb2 as pb
 from tensoryard.errors import Aborted, Cancelled, Error, FailedPrecondition, Reason
 from tensoryard.memory import native, torch_cache
-from tensoryard.memory.pausing.callbacks import Callbacks
 from tensoryard.memory.pausing.gate import Barrier
-from tensoryard.memory.pausing.measure import Meter
-from tensoryard.memory.workload import Tag, Workload, parts_of
+from tensoryard.memory.workload import Callbacks, Tag, Workload, parts_of
 
-DEFAULT_HOLDER = (
-    "workload"  # The agent's callers have another, so neither undoes the other's pause.
-)
+# The agent's callers have another, so neither undoes the other's pause.
+DEFAULT_HOLDER = "workload"
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +40,10 @@ class Request:
 
 
 class Change(ABC):
-    """One thread takes a change through its steps. After any failure it must call `abort`."""
+    """The steps that `Pause` and `Resume` share. `run` takes them, or the agent's commands do.
+
+    One thread takes a change through all its steps. After any failure it must call `abort`.
+    """
 
     def __init__(self, workload: Workload, request: Request) -> None:
         if workload.gate.is_exempt:
@@ -56,7 +57,7 @@ class Change(ABC):
         self._moving: list[Tag] = []  # the tags whose memory comes or goes
         self._locked = False
         self._meter = Meter(())
-        self._staged = native.Outcome()
+        self._staged = native.NativeReport()
         self._drain_seconds = 0.0
 
     def park(self, step: int | None, timeout: float) -> None:  # noqa: B027 (a resume needs none)
@@ -99,7 +100,7 @@ class Change(ABC):
     def _stage(self) -> None: ...
 
     @abstractmethod
-    def _commit(self) -> native.Outcome:
+    def _commit(self) -> native.NativeReport:
         """Returns the rows of the bytes that moved."""
 
     @abstractmethod
@@ -182,7 +183,7 @@ class Change(ABC):
     def _drop_writable_backups(self) -> None:
         native.drop_backups(p.name for tag in self._moving for p in tag.parts if not p.readonly)
 
-    def _report(self, moved: native.Outcome, devices: list[pb.DeviceReport]) -> pb.Report:
+    def _report(self, moved: native.NativeReport, devices: list[pb.DeviceReport]) -> pb.Report:
         staged = self._staged
         report = pb.Report(generation=self._workload.generation, devices=devices)
         report.phases.drain_seconds = self._drain_seconds + staged.sync_seconds
@@ -248,7 +249,7 @@ class Pause(Change):
         in_use = {row.part for row in self._workload.usage()} if unwanted else set()
         tag.discarded = frozenset(unwanted & in_use if backup == "none" else ())
 
-    def _commit(self) -> native.Outcome:
+    def _commit(self) -> native.NativeReport:
         with self._workload.transferring():
             return native.commit_pause(parts_of(self._tags))
 
@@ -298,7 +299,7 @@ class Resume(Change):
         self._call(self._workload.on_resume)
         self._callbacks_ran = True
 
-    def _commit(self) -> native.Outcome:
+    def _commit(self) -> native.NativeReport:
         self._uncover()
         self._forget_backups()
         return self._staged
@@ -314,6 +315,36 @@ class Resume(Change):
                 native.commit_pause(self._parts)
         except Error:
             _log.exception("A resume could not be undone. The tags stay paused, but resident.")
+
+
+class Meter:
+    """Measures what a change or a trim did to each device, as the driver or kernel counts it."""
+
+    def __init__(self, devices: Iterable[int]) -> None:
+        self._before = _levels(sorted(set(devices)))
+
+    def read(self) -> list[pb.DeviceReport]:
+        return [
+            pb.DeviceReport(
+                device=native.device_name(device),
+                free_bytes=host.machine_room().available if device == native.HOST else level,
+                measured_bytes=level - self._before[device],
+            )
+            for device, level in _levels(self._before).items()
+        ]
+
+
+def _levels(devices: Iterable[int]) -> dict[int, int]:
+    """A figure for each device that rises as memory is freed. A failed reading fails no change."""
+    levels = {}
+    for device in devices:
+        try:
+            native.device_name(device)
+            is_host = device == native.HOST
+            levels[device] = -host.resident_bytes() if is_host else native.gpu_free_bytes(device)
+        except Error:
+            continue
+    return levels
 
 
 def run(change: Change, timeout: float = 0) -> pb.Report:

@@ -23,7 +23,7 @@ _innermost: ContextVar["Lease | None"] = ContextVar("tensoryard_lease", default=
 
 
 class Lease:
-    """Keeps tags resident for the length of a `with` or `async with` block."""
+    """What `memory.lease` returns: it keeps tags resident in a `with` or `async with` block."""
 
     __slots__ = ("_gate", "is_async", "outer", "step", "tags", "thread", "timeout")
 
@@ -70,14 +70,14 @@ class Lease:
 
 
 class AllocationLease(Lease):
-    """Held while memory is added to a tag."""
+    """The lease that `adopt` and `region` hold while they add memory to a tag."""
 
     __slots__ = ()
     is_step = waits_for_resume = False
 
 
 class StandingLease(Lease):
-    """Held for the life of a thread that takes no leases of its own."""
+    """The lease that `tensoryard run` holds for the life of each thread of the program."""
 
     __slots__ = ()
     is_step, is_standing = False, True
@@ -85,6 +85,8 @@ class StandingLease(Lease):
 
 @dataclass(eq=False)
 class Barrier:
+    """Holds back new leases on `tags` from the start of a `Pause` to its end."""
+
     tags: Tags
     # For a rank of a group: leases up to this step still pass.
     last_step: int | None = None
@@ -92,6 +94,8 @@ class Barrier:
 
 
 class Gate:
+    """Grants this process's leases, and lets a `Pause` wait until those on its tags have ended."""
+
     def __init__(self) -> None:
         self.held: set[Lease] = set()
         self.step = 0

@@ -1,1 +1,3 @@
-"""The ways in which tensors come to be in a tag."""
+"""Tensors enter a tag by `adoption`, or by being made in one of the `regions`. `reloading` keeps
+what a discarded module could not load again.
+"""

@@ -30,8 +30,8 @@ _optimizer_parts: weakref.WeakKeyDictionary[torch.optim.Optimizer, Part] = (
 
 
 @dataclass(eq=False)
-class _Block:
-    """A storage, and the tensors on it that were found."""
+class _FoundStorage:
+    """A storage that `adopt` is to move, and the tensors on it that it found."""
 
     storage: torch.UntypedStorage
     tensors: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -111,14 +111,14 @@ def _beyond_reloading(tree: object) -> set[torch.UntypedStorage]:
     return kept
 
 
-def _blocks(tensors: list[torch.Tensor]) -> list[_Block]:
+def _blocks(tensors: list[torch.Tensor]) -> list[_FoundStorage]:
     """Groups by storage the tensors that have memory."""
-    blocks: dict[torch.UntypedStorage, _Block] = {}
+    blocks: dict[torch.UntypedStorage, _FoundStorage] = {}
     with torch_internals.plain_tensors():
         for tensor in tensors:
             storage = torch_internals.storage_of(tensor)
             if storage is not None and torch_internals.address(storage) and storage.nbytes():
-                block = blocks.setdefault(storage, _Block(storage))
+                block = blocks.setdefault(storage, _FoundStorage(storage))
                 for user in (tensor, torch_internals.view_base(tensor)):
                     if user is not None and torch_internals.storage_of(user) is storage:
                         block.tensors[id(user)] = user
@@ -142,7 +142,7 @@ def _problem(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def _can_move(block: _Block, mapped_files: Callable[[], list[range]]) -> bool:
+def _can_move(block: _FoundStorage, mapped_files: Callable[[], list[range]]) -> bool:
     """Whether torch alone knows the storage's address, and nothing is special about its memory."""
     storage = block.storage
     if storage in EXPORTED or any(map(_problem, block.tensors.values())):
@@ -157,7 +157,9 @@ def _can_move(block: _Block, mapped_files: Callable[[], list[range]]) -> bool:
     return not torch_internals.wraps_buffer(storage) and any(address in f for f in mapped_files())
 
 
-def _move_all(blocks: list[_Block], part: Part, kept: Collection[torch.UntypedStorage] = ()) -> int:
+def _move_all(
+    blocks: list[_FoundStorage], part: Part, kept: Collection[torch.UntypedStorage] = ()
+) -> int:
     """Those in `kept` get the default backup. Returns the bytes that had to stay where they are."""
     tag, files = WORKLOAD.tags[part.tag], functools.cache(host.privately_mapped_files)
     sources = [native.tag_of_part(source) for block in blocks if (source := block.part)]

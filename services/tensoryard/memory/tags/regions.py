@@ -54,6 +54,8 @@ class _Route:
 
 
 class _Thread(threading.local):
+    """Holds each thread's innermost open region."""
+
     route: _Route | None = None
 
 

@@ -7,6 +7,8 @@ torch raises when it asks for the address, and the native library handles faults
 
 import contextlib
 import functools
+import gc
+import itertools
 import os
 import sys
 import threading
@@ -18,7 +20,7 @@ from typing import Any
 import torch
 
 from tensoryard.memory import native, torch_internals
-from tensoryard.memory.pausing.guard import guarded, instances, paused
+from tensoryard.memory.pausing.guard import guarded, paused
 from tensoryard.memory.tags import adoption, regions, reloading
 from tensoryard.memory.workload import WORKLOAD, Tag
 
@@ -42,7 +44,7 @@ def cover(tags: Collection[Tag]) -> None:
     shared = os.environ.get("TENSORYARD_PRELOAD_TAG") if native.is_preloaded() else None
     sparing = [tag for tag in tags if tag.discarded and tag.name in gpus]
     kinds = (torch.Tensor, torch.UntypedStorage, torch.cuda.CUDAGraph)
-    found = instances.of(*kinds, *[torch.nn.Module] * bool(sparing))
+    found = _instances_of(*kinds, *[torch.nn.Module] * bool(sparing))
     # A workspace may be in these tags. The next matmul makes another, but a graph would not.
     in_use = WORKLOAD.gate.held or any(isinstance(each, torch.cuda.CUDAGraph) for each in found)
     if gpus and not in_use and torch.cuda.is_initialized():
@@ -55,7 +57,7 @@ def cover(tags: Collection[Tag]) -> None:
     if gpus and sum(not t.name.startswith("tensoryard-") for t in threading.enumerate()) > 1:
         _let_copies_end()
         # Another thread may have been making a view.
-        _guard_all(instances.of(torch.Tensor, torch.UntypedStorage), names)
+        _guard_all(_instances_of(torch.Tensor, torch.UntypedStorage), names)
     with guarded.LOCK:
         for storage, entry in list(paused.STORAGES.items()):
             if entry.tag.name in names and storage.device.type == "cuda":
@@ -86,6 +88,23 @@ def uncover(tags: Collection[Tag], for_callbacks: bool = False) -> None:
 
 def is_saving(frame: FrameType) -> bool:
     return bool(frame.f_globals.get("__name__", "").startswith(_SAVERS))
+
+
+def _instances_of(*classes: type) -> list[Any]:
+    """Every live object of these classes, since a pause must reach tensors it was never given."""
+    kinds, unseen = set(), list(classes)
+    while unseen:
+        kinds.add(kind := unseen.pop())
+        unseen += type.__subclasses__(kind)
+    objects = gc.get_objects()
+    # Servers hide what they have loaded with gc.freeze(). Python 3.12 hides a few objects itself.
+    if gc.get_freeze_count() > 10_000:
+        del objects
+        gc.collect()  # Or the garbage of the moment would be kept for good.
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def _guard_all(found: list[Any], names: Collection[str]) -> None:
