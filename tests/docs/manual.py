@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from tests.jobs import ROOT
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+PAGES = {
+    str(path.relative_to(ROOT)): path
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
 
 _BLOCK = re.compile(
-    r"(?P<skip><!-- not run: .+ -->\n+)?^(?P<indent> *)```(?P<language>\w*)\n"
+    r"(?:<!-- (?P<note>.+) -->\n+)?^(?P<indent> *)```(?P<language>\w*)\n"
     r"(?P<code>(?s:.*?))^(?P=indent)```$",
     re.MULTILINE,
 )
@@ -17,21 +20,25 @@ _BLOCK = re.compile(
 
 @dataclass(frozen=True)
 class Block:
+    """A fenced block. `note` is the comment above it, which docs/development.md explains."""
+
+    language: str
     code: str
     line: int
-    runs: bool
+    note: str
 
 
-def blocks(path, language):
+def blocks(path, language=None):
     text = path.read_text()
     return [
         Block(
+            found["language"],
             textwrap.dedent(found["code"]),
             text.count("\n", 0, found.start("code")) + 1,
-            runs=not found["skip"],
+            found["note"] or "",
         )
         for found in _BLOCK.finditer(text)
-        if found["language"] == language
+        if language in (None, found["language"])
     ]
 
 
