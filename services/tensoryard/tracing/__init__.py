@@ -1,1 +1,5 @@
-"""From torch code to a `Program`, on the client."""
+"""Turns torch code into a `Program`, on the client. It sends nothing.
+
+A call's `signature` and a `tasks.Task` go to `export.Exporter`, which returns a cached program, or
+has `trace` run torch.export and `encode` write the graph. `guards` refuse what would be wrong.
+"""

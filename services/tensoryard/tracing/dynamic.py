@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.export import Dim
 
-from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.errors import InvalidArgument
+from tensoryard.tracing.refusals import bad_request
 from tensoryard.tracing.signature import Signature, Slot
 
 # By the position of a tensor and a dimension: the lowest and highest size, where declared.
@@ -80,7 +81,6 @@ def _walk(value: object, entry: object) -> Iterator[tuple[Slot, object, object]]
 
 
 def _refusal(cause: str) -> InvalidArgument:
-    return InvalidArgument(
-        Reason.BAD_REQUEST,
-        f"dynamic_shapes {cause}. Write it as for torch.export: {{'x': {{0: Dim('batch')}}}}.",
+    return bad_request(
+        f"dynamic_shapes {cause}. Write it as for torch.export: {{'x': {{0: Dim('batch')}}}}."
     )

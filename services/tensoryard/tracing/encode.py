@@ -30,11 +30,11 @@ _STRIDED = {f"aten.as_strided{suffix}.default" for suffix in ("", "_copy", "_sca
 
 
 class _Refused(Exception):
-    pass
+    """A node cannot be sent. `Encoder` collects these, to report them all at once."""
 
 
 class Encoder:
-    """Encodes a graph and those within it.
+    """Writes a traced graph, and those within it, as the nodes of a program, for `export`.
 
     Attributes:
         random: Whether an op draws random numbers.

@@ -1,30 +1,36 @@
-"""Traces a module, for one signature, into a `Program` and the recipe for calling it.
+"""Exports a model into `Program`s, one for each input signature, and caches them.
 
 A program changes nothing. A buffer or an argument that the model updates in place becomes an
 input and an output, and the client writes the new value back.
 """
 
+import threading
 import warnings
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import weakref
+from collections.abc import Callable, Collection, Container, Hashable, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
+from cachetools import Cache, LRUCache
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tensoryard.api.executor.v1 import program_pb2 as pb
-from tensoryard.client.executor.mesh import Mesh
-from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.errors import InvalidArgument
 from tensoryard.program import specialize, tensors, validate
 from tensoryard.tracing import dynamic, encode, functions, gradients, signature
 from tensoryard.tracing.expressions import Expressions, Inexpressible
-from tensoryard.tracing.functions import as_module
+from tensoryard.tracing.guards import fingerprint
 from tensoryard.tracing.guards.ties import Ties
 from tensoryard.tracing.patterns import named_tensors
+from tensoryard.tracing.refusals import bad_request, export_failed
 from tensoryard.tracing.signature import Signature, Template
 from tensoryard.tracing.tasks import PLAIN, Task
 from tensoryard.tracing.trace import trace
+
+P = TypeVar("P", bound="CachedProgram")
 
 _PRECISIONS = {
     "highest": pb.MATMUL_PRECISION_HIGHEST,
@@ -33,9 +39,36 @@ _PRECISIONS = {
 }
 
 
+class MeshLike(Protocol):
+    """What `export` needs of `tensoryard.Mesh`, which belongs to the client."""
+
+    def apply(self, exported: "Exported", model: torch.nn.Module) -> None: ...
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """The ops that the executor runs, and the user's options that shape a program."""
+
+    ops: Set[str]
+    autocast: torch.dtype | None = None
+    matmul_precision: str = "highest"
+    mesh: MeshLike | None = None
+    dynamic_shapes: object = None
+
+    def __post_init__(self) -> None:
+        if self.autocast not in (None, torch.bfloat16, torch.float16):
+            raise bad_request(
+                f"autocast is {self.autocast!r}. Use torch.bfloat16 or torch.float16."
+            )
+        if (precision := self.matmul_precision) not in _PRECISIONS:
+            raise bad_request(
+                f"matmul_precision is {precision!r}. Use one of {', '.join(_PRECISIONS)}."
+            )
+
+
 @dataclass(frozen=True)
 class Exported:
-    """A program, and what the client must know to call it.
+    """The result of `export`: a program, and what the client must know to call it.
 
     Attributes:
         weights: The tensors behind `program.weights`, by digest.
@@ -47,7 +80,7 @@ class Exported:
         result: What the model returns and the new attributes of the caches that it was given, to
             be filled with the remaining outputs.
         devices: Where eager PyTorch would leave each of those.
-        call: What was traced.
+        call: The signature that it was traced for, with `task`.
         declared: The dimensions that the user called dynamic, with their ranges.
         free: Those of them that were traced as such.
         random: Whether the results depend on a seed.
@@ -64,6 +97,7 @@ class Exported:
     result: Template
     devices: list[torch.device]
     call: Signature
+    task: Task
     declared: dynamic.Declared
     free: set[tuple[int, int]]
     random: bool
@@ -76,9 +110,10 @@ class Exported:
             return True
         if not self.free or replace(call, layouts=self.call.layouts) != self.call:
             return False
-        dense = _contiguous(call, self.free) if self._same_ranks(call) else None
-        if dense is None or dynamic.violation(self.declared, call):
+        ranks, traced = ([len(x[0]) for x in one.layouts] for one in (call, self.call))
+        if ranks != traced or dynamic.violation(self.declared, call):
             return False
+        dense = _contiguous(call, self.free)
         # Strides decide whether reshape() copies, and so whether a later write reaches the input.
         if dense != call and (self.strided or any(i < len(call.layouts) for i in self.updates)):
             return False
@@ -96,9 +131,6 @@ class Exported:
             return False
         return True
 
-    def _same_ranks(self, call: Signature) -> bool:
-        return [len(x[0]) for x in call.layouts] == [len(x[0]) for x in self.call.layouts]
-
     def inputs(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The tensors for `program.inputs`, given those of a call."""
         inputs = [*arguments, *self.state]
@@ -109,10 +141,9 @@ class Exported:
         for position in self.updates:
             storage = storages[position]
             if storage and (storage in self.frozen or storages.count(storage) > 1):
-                raise InvalidArgument(
-                    Reason.EXPORT_FAILED,
+                raise export_failed(
                     f"The model changes {self.program.inputs[position].name} in place, and it "
-                    "shares memory with another argument or weight. Give it a .clone().",
+                    "shares memory with another argument or weight. Give it a .clone()."
                 )
         return inputs
 
@@ -137,63 +168,132 @@ class Exported:
         return result
 
 
-@dataclass(frozen=True)
-class _How:
-    ops: Container[str]
-    autocast: torch.dtype | None
-    task: Task
-    resident: Container[str]
+@dataclass(eq=False)
+class CachedProgram:
+    """An entry of an `Exporter`. The client's `Sender` loads it, under `loading`, and sets `id`."""
+
+    exported: Exported
+    specs: Sequence[pb.TensorSpec] = ()  # of the inputs to compile for
+    id: str = ""
+    loading: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Exporter(Generic[P]):
+    """Exports one model, caches the programs, and notices when the model has changed.
+
+    `load`, `trainer` and `generate` each keep one for a model, and use it under a lock. Each asks
+    for `changes` before it looks for a program. An exporter does not keep its model alive.
+
+    Attributes:
+        resident: For a trainer, the names of the tensors that the executor holds. Only they count
+            as `changes`. Any other change to the model selects another program.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        limit: int,
+        take: Callable[[Any], fingerprint.Fingerprint] = fingerprint.take,
+    ) -> None:
+        self.resident: Collection[str] | None = None
+        self._model: Callable[[], Any] = weakref.ref(model)
+        self._take, self._cache = take, LRUCache[tuple[Hashable, Hashable], P](limit)
+        self._last: tuple[Hashable, P] | None = None  # Comparing a key is cheaper than hashing it.
+        self.accept()
+
+    def changes(self) -> list[str]:
+        """The names of what has changed in the model since `accept`."""
+        return fingerprint.changes(self._accepted, self._look())
+
+    def accept(self) -> None:
+        """Takes the model as it is now, and keeps the programs."""
+        self._accepted = self._look()
+
+    def discard(self, stale: Callable[[Exported], bool] = lambda _: True) -> None:
+        """Takes the model as it is now, and forgets the stale programs. By default all are."""
+        self.accept()
+        for key in list(self._cache):
+            if stale(Cache.__getitem__(self._cache, key).exported):
+                self._last = None
+                del self._cache[key]
+
+    def entries(self) -> list[tuple[Any, P]]:
+        """Each key and program, oldest first. Reading through `Cache` does not count as a use."""
+        return [(key[0], Cache.__getitem__(self._cache, key)) for key in self._cache]
+
+    def find(self, key: Hashable) -> P | None:
+        """The program that was added under `key`, if it is still cached."""
+        key = key, self._rest
+        if self._last is None or self._last[0] != key:
+            try:
+                self._last = key, self._cache[key]
+            except KeyError:
+                return None
+        return self._last[1]
+
+    def add(
+        self,
+        key: Hashable,
+        call: Signature,
+        task: Task,
+        options: ExportOptions,
+        prepare: Callable[[Exported], P],
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> P:
+        """Exports inside `around()`, unless a dynamic program fits, and caches what is prepared."""
+        known = (one.exported for _, one in reversed(self.entries()) if one.exported.free)
+        exported = next((one for one in known if one.task == task and one.accepts(call)), None)
+        if exported is None:
+            with around():
+                try:
+                    exported = export(self._model(), call, options, task, self.resident or ())
+                finally:
+                    self.accept()  # Tracing swaps the model's tensors out and in again.
+        program = self._cache[key, self._rest] = prepare(exported)
+        self._last = (key, self._rest), program
+        return program
+
+    def _look(self) -> fingerprint.Fingerprint:
+        """Returns the part of the fingerprint that must not change. The rest joins each key."""
+        found = self._take(self._model())
+        self._rest: Hashable = ()
+        if self.resident is None:
+            return found
+        watched = {name: found.pop(name, None) for name in self.resident}
+        self._rest = tuple(found.items())
+        return watched
 
 
 def export(
     model: torch.nn.Module | Callable[..., Any],
     call: Signature,
-    ops: Container[str],
-    *,
-    dynamic_shapes: object = None,
-    autocast: torch.dtype | None = None,
-    matmul_precision: str = "highest",
-    mesh: Mesh | None = None,
+    options: ExportOptions,
     task: Task = PLAIN,
     resident: Container[str] = (),
 ) -> Exported:
-    """Exports `model` for an executor that runs `ops`. See docs/executor-models.md.
+    """Exports `model` once, with no cache.
 
     The weights whose paths are `resident` are on the executor already, and get no digest.
     """
-    check_options(autocast, matmul_precision)
-    module, declared = as_module(model), {}
-    how = _How(ops, autocast, task, resident)
-    if dynamic_shapes is not None and task.backward is None:
-        declared = dynamic.declared(functions.entry_point(module), call, dynamic_shapes)
+    module, declared, exported = functions.as_module(model), {}, None
+    if options.dynamic_shapes is not None and task.backward is None:
+        declared = dynamic.declared(functions.entry_point(module), call, options.dynamic_shapes)
         if cause := dynamic.violation(declared, call):
-            raise InvalidArgument(Reason.BAD_REQUEST, cause)
-    exported = None
+            raise bad_request(cause)
     # torch fixes a size of 0 or 1, as it may broadcast.
     if free := {(i, dim) for i, dim in declared if call.layouts[i][0][dim] > 1}:
         try:
-            exported = _export(module, _contiguous(call, free), how, free, declared)
+            dense = _contiguous(call, free)
+            exported = _export(module, dense, options, task, resident, free, declared)
         except Inexpressible as formula:
             message = f"Cannot send the size {formula}, so each shape is exported on its own."
             warnings.warn(message, stacklevel=2)
     if exported is None or not exported.accepts(call):
-        exported = _export(module, call, how, set(), {})
-    exported.program.matmul_precision = _PRECISIONS[matmul_precision]
-    if mesh:
-        mesh.apply(exported.program, exported.paths, module)
+        exported = _export(module, call, options, task, resident, set(), {})
+    exported.program.matmul_precision = _PRECISIONS[options.matmul_precision]
+    if options.mesh:
+        options.mesh.apply(exported, module)
     return exported
-
-
-def check_options(autocast: torch.dtype | None, matmul_precision: str) -> None:
-    if autocast not in (None, torch.bfloat16, torch.float16):
-        raise InvalidArgument(
-            Reason.BAD_REQUEST, f"autocast is {autocast!r}. Use torch.bfloat16 or torch.float16."
-        )
-    if matmul_precision not in _PRECISIONS:
-        raise InvalidArgument(
-            Reason.BAD_REQUEST,
-            f"matmul_precision is {matmul_precision!r}. Use one of {', '.join(_PRECISIONS)}.",
-        )
 
 
 def _contiguous(call: Signature, free: set[tuple[int, int]]) -> Signature:
@@ -208,11 +308,13 @@ def _contiguous(call: Signature, free: set[tuple[int, int]]) -> Signature:
 def _export(
     model: torch.nn.Module,
     call: Signature,
-    how: _How,
+    options: ExportOptions,
+    task: Task,
+    resident: Container[str],
     free: set[tuple[int, int]],
     declared: dynamic.Declared,
 ) -> Exported:
-    traced, result = trace(model, call, free, how.ops, how.autocast, how.task)
+    traced, result = trace(model, call, free, options.ops, options.autocast, task)
     nodes = {node.name: node for node in traced.graph.nodes}
     arguments, held, names = [], {}, {}
     for spec in traced.graph_signature.input_specs:
@@ -224,7 +326,7 @@ def _export(
 
     program = pb.Program(format_version=validate.FORMAT_VERSION)
     sizes = Expressions(program, [(name, nodes[name].meta["val"]) for name in arguments])
-    encoder = encode.Encoder(how.ops, sizes)
+    encoder = encode.Encoder(options.ops, sizes)
     program.nodes.extend(encoder.encode(traced.graph_module))
     gradients.aim(program)
     paths = {name: target or "" for target, name in names.items()}
@@ -244,13 +346,13 @@ def _export(
     for name in inputs:
         program.inputs.add(name=name, spec=sizes.spec(nodes[name].meta["val"]))
     sizes.add_guards()
-    ties, own = Ties.of(model, how.task, how.resident), named_tensors(model)
+    ties, own = Ties.of(model, task, resident), named_tensors(model)
     ties.refuse(x for name, x in held.items() if paths[name] not in own and nodes[name].users)
     weights, frozen = {}, set()
     for name, tensor in held.items():
         if name not in state and nodes[name].users:
             weight = program.weights.add(name=name, spec=tensors.spec_of(tensor))
-            if paths[name] not in how.resident:
+            if paths[name] not in resident:
                 weight.digest = tensors.digest(tensor)
                 weights[weight.digest] = tensor
             frozen.add(tensors.storage(tensor))
@@ -264,6 +366,7 @@ def _export(
         result=result,
         devices=devices,
         call=call,
+        task=task,
         declared=declared,
         free=free,
         random=encoder.random,
@@ -281,7 +384,6 @@ def _held_tensor(traced: ExportedProgram, target: str) -> torch.Tensor:
 
 def _check_update(old: torch.fx.Node, new: torch.fx.Node, sizes: Expressions) -> None:
     if sizes.spec(old.meta["val"]) != sizes.spec(new.meta["val"]):
-        raise InvalidArgument(
-            Reason.EXPORT_FAILED,
-            f"forward() changes the shape or type of {old.name}. Allocate it in its final form.",
+        raise export_failed(
+            f"forward() changes the shape or type of {old.name}. Allocate it in its final form."
         )

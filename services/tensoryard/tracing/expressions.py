@@ -43,11 +43,11 @@ _KINDS = {
 
 
 class Inexpressible(Exception):
-    """A size or a guard has no `Expression`. The text says which."""
+    """A size or a guard has no `Expression`, so `export` falls back to fixed shapes."""
 
 
 class Expressions:
-    """Adds expressions to a program as they are needed, each once."""
+    """Writes a trace's dynamic sizes and guards into a program, each once, for `export`."""
 
     def __init__(self, program: pb.Program, inputs: Sequence[tuple[str, torch.Tensor]]) -> None:
         """`inputs` are the names and traced values of the program's first inputs."""

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.tracing.refusals import bad_request
 
 
 class Function(torch.nn.Module):
-    """Holds the modules and tensors that the function names, so that a change to them shows."""
+    """Wraps a function for export. It holds what the function names, so that a change shows."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -46,9 +46,8 @@ def as_module(model: torch.nn.Module | Callable[..., Any]) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module):
         return model
     if not callable(model):
-        raise InvalidArgument(
-            Reason.BAD_REQUEST,
-            f"load() takes a torch.nn.Module or a function, not a {type(model).__name__}.",
+        raise bad_request(
+            f"load() takes a torch.nn.Module or a function, not a {type(model).__name__}."
         )
     return Function(model)
 

@@ -13,9 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.program.graph import GRAD
 from tensoryard.tracing import internals
-
-GRAD = "tensoryard.grad.default"
 
 _library = torch.library.Library("tensoryard", "FRAGMENT")
 _library.define("grad(Tensor loss, Tensor[] tensors, str[] rematerialized) -> Tensor[]")
@@ -109,8 +108,10 @@ def unsupported(cause: str) -> InvalidArgument:
 
 
 class _Stops(TorchFunctionMode):
-    """Export takes `detach` for a view. After a write it applies that view again, so the tensor
-    that was written to loses the new gradient, and the one that it was detached from gains it.
+    """The mode with which `tracking` writes a `detach` wherever autograd stops a gradient.
+
+    It refuses a write to a detached tensor. Export takes `detach` for a view, and applies it again
+    after a write, so the gradient would go to the tensor that this one was detached from.
     """
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.tracing.refusals import bad_request
 
 if TYPE_CHECKING:
     import torch
@@ -23,12 +23,9 @@ def matching(pattern: str, names: Collection[str], what: str, inside: bool = Fal
     A pattern that matches nothing is a mistake, and raises.
     """
     if not isinstance(pattern, str):
-        raise InvalidArgument(Reason.BAD_REQUEST, f"{pattern!r} is no pattern. Give a str.")
+        raise bad_request(f"{pattern!r} is no pattern. Give a str.")
     patterns = (pattern, f"{pattern}.*") if inside else (pattern,)
     if found := [name for name in names if any(fnmatchcase(name, p) for p in patterns)]:
         return found
     near = difflib.get_close_matches(pattern, names, cutoff=0)
-    raise InvalidArgument(
-        Reason.BAD_REQUEST,
-        f"The pattern {pattern!r} matches no {what}. The nearest names are {near}.",
-    )
+    raise bad_request(f"The pattern {pattern!r} matches no {what}. The nearest names are {near}.")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensoryard.errors import InvalidArgument, Reason
 from tensoryard.tracing import internals, patterns
+from tensoryard.tracing.refusals import bad_request
 
 Choice = str | type[torch.nn.Module]
 
@@ -29,7 +29,7 @@ _REDUCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 @dataclass(frozen=True)
 class Record:
-    """What to bring back from inside a model. Each field takes one item or several.
+    """What `options(record=...)` brings back from a model. Each field takes one item or several.
 
     Attributes:
         modules: Shell-style patterns of submodules' names, or their types.
@@ -47,9 +47,7 @@ class Record:
                 object.__setattr__(self, name, tuple(given))
         for given, known in ((self.values, VALUES), (self.reduce or (), _REDUCTIONS)):
             if unknown := [name for name in _several(given) if name not in known]:
-                raise InvalidArgument(
-                    Reason.BAD_REQUEST, f"Cannot record {unknown[0]!r}. Use {', '.join(known)}."
-                )
+                raise bad_request(f"Cannot record {unknown[0]!r}. Use {', '.join(known)}.")
 
     @classmethod
     def of(cls, given: "Record | Choice | Sequence[Choice] | None") -> "Record | None":
@@ -61,7 +59,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Records:
-    """What was recorded, by submodule. A second call of one is under "NAME#2".
+    """The values that a `Record` asked for, by submodule. A second call of one is "NAME#2".
 
     An entry is a tensor, or a tuple if there were several. With several reductions, a dict of them
     stands for each tensor.
@@ -73,7 +71,7 @@ class Records:
 
 
 class Recorded(NamedTuple):
-    """What a call with `record=` returns."""
+    """What a call with `record=` returns: its usual `result`, and the `records`."""
 
     result: Any
     records: Records
@@ -88,14 +86,12 @@ def choose(model: torch.nn.Module, choices: Choice | Sequence[Choice]) -> list[s
         elif found := [name for name, module in modules.items() if isinstance(module, choice)]:
             chosen.update(found)
         else:
-            raise InvalidArgument(
-                Reason.BAD_REQUEST, f"The model has no {choice.__name__}. Choose another type."
-            )
+            raise bad_request(f"The model has no {choice.__name__}. Choose another type.")
     return [name for name in modules if name in chosen]
 
 
 class Recorder:
-    """Collects a `Record` during one trace.
+    """Collects what a `Record` asks for, while a `Task` is traced.
 
     Attributes:
         found: For each of `VALUES` and each call of a submodule, copies of its tensors. Under

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tensoryard.errors import InvalidArgument, Reason
 from tensoryard.program import tensors
 from tensoryard.tracing import internals
+from tensoryard.tracing.refusals import export_failed
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
 _PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.memory_format, torch.Size)
@@ -29,23 +29,23 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class _Cache:
-    """One of transformers' caches: an object that holds nothing but its attributes."""
+class _NewCache:
+    """In a `Template`, a key-value cache of transformers that `fill` builds from attributes."""
 
     kind: type
     attributes: "Template"
 
 
 @dataclass(frozen=True)
-class _Given:
-    """The place of a cache that the caller passed in."""
+class _GivenCache:
+    """In a `Template`, the place of a key-value cache that the caller passed in."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class Template:
-    """A nested value with its tensors taken out."""
+    """A call's arguments or results with the tensors taken out. `fill` puts others in."""
 
     structure: internals.Structure
     leaves: tuple[Any, ...] = field(compare=False, repr=False)
@@ -55,10 +55,10 @@ class Template:
     def fill(self, values: Sequence[Any], given: Sequence[object] = ()) -> Any:
         leaves: list[Any] = []
         for leaf in self.leaves:
-            if isinstance(leaf, _Cache):
+            if isinstance(leaf, _NewCache):
                 leaves.append(object.__new__(leaf.kind))
                 vars(leaves[-1]).update(leaf.attributes.fill(values, given))
-            elif isinstance(leaf, _Given):
+            elif isinstance(leaf, _GivenCache):
                 leaves.append(given[leaf.index])
             else:
                 leaves.append(values[leaf.index] if isinstance(leaf, Slot) else leaf)
@@ -77,14 +77,16 @@ def split(
 
     The caches in `given` are not looked into, and `fill` puts the caller's own in their place.
     """
-    splitter = _Splitter(role, {id(cache): _Given(i) for i, cache in enumerate(given)}, [])
+    splitter = _Splitter(role, {id(cache): _GivenCache(i) for i, cache in enumerate(given)}, [])
     return splitter.template(value), splitter.found
 
 
 @dataclass
 class _Splitter:
+    """The state of one `split`: the tensors found so far, and their places."""
+
     role: str
-    places: dict[int, Slot | _Given]  # by id
+    places: dict[int, Slot | _GivenCache]  # by id
     found: list[torch.Tensor]
 
     def template(self, nested: object, in_cache: bool = False) -> Template:
@@ -99,12 +101,11 @@ class _Splitter:
         if id(leaf) in self.places:
             return self.places[id(leaf)]
         if internals.is_cache(leaf):
-            return _Cache(type(leaf), self.template(vars(leaf), in_cache=True))
+            return _NewCache(type(leaf), self.template(vars(leaf), in_cache=True))
         if any(map(internals.is_from_data, leaf if isinstance(leaf, torch.Size) else [leaf])):
-            raise InvalidArgument(
-                Reason.EXPORT_FAILED,
+            raise export_failed(
                 "The model returns a number from .item() or a size that depends on the data. "
-                "Return a tensor instead.",
+                "Return a tensor instead."
             )
         # Making a dynamic size a plain number adds a guard, so other sizes are traced again.
         if isinstance(leaf, torch.Size):
@@ -113,16 +114,15 @@ class _Splitter:
             return _CONCRETE[type(leaf)](leaf)
         if is_plain(leaf) or (in_cache and isinstance(leaf, type)):
             return leaf
-        raise InvalidArgument(
-            Reason.EXPORT_FAILED,
+        raise export_failed(
             f"The model's {self.role} hold a {type(leaf).__name__}, which cannot travel. "
-            "Use tensors, numbers, strings and None, in tuples, lists and dicts.",
+            "Use tensors, numbers, strings and None, in tuples, lists and dicts."
         )
 
 
 @dataclass(frozen=True)
 class Signature:
-    """All that tracing can see of a call. Calls with equal signatures share a program."""
+    """All that tracing can see of a call's arguments. The `Exporter` caches programs by it."""
 
     template: Template
     layouts: tuple[tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device], ...]
@@ -134,10 +134,9 @@ class Signature:
     ) -> tuple["Signature", list[torch.Tensor]]:
         """The signature of a call, and its tensors."""
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-            raise InvalidArgument(
-                Reason.EXPORT_FAILED,
+            raise export_failed(
                 "torch.autocast around a remote call would not reach the executor. "
-                "Give load() autocast=torch.bfloat16, or put it inside forward().",
+                "Give load() autocast=torch.bfloat16, or put it inside forward()."
             )
         template, found = split((args, kwargs), "arguments")
         for tensor in found:

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from tensoryard.errors import InvalidArgument, Reason
 from tensoryard.tracing import gradients
 from tensoryard.tracing.functions import as_module
 from tensoryard.tracing.guards import fingerprint
 from tensoryard.tracing.recording import Record, Recorded, Recorder, Records
+from tensoryard.tracing.refusals import bad_request
 
 Loss = Callable[[Any, Any], torch.Tensor]
 
 
 class Gradients(dict[str, torch.Tensor]):
-    """The gradients of `loss`, by parameter name. A parameter that it does not use has none."""
+    """What `remote.grad` returns: the gradient of `loss` for each parameter that it uses."""
 
     loss: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Backward:
-    """Gradients of `loss_fn(output, target)`, or with no `loss_fn`, of the model's own loss.
+    """The part of a `Task` that asks for gradients of `loss_fn`, or else of the model's loss.
 
     Attributes:
         parameters: The names of those to find gradients for.
@@ -50,9 +50,8 @@ class Backward:
             kwargs = dict(kwargs)
             return (*args, kwargs.pop("target")), kwargs
         if self.loss_fn is not None and not (args and len(args) + len(kwargs) > 1):
-            raise InvalidArgument(
-                Reason.BAD_REQUEST,
-                "loss_fn needs a target. Give it after the model's arguments, or as target=.",
+            raise bad_request(
+                "loss_fn needs a target. Give it after the model's arguments, or as target=."
             )
         return args, kwargs
 
@@ -67,14 +66,12 @@ class Backward:
             return loss
         found = f"a tensor of {list(loss.shape)}" if isinstance(loss, torch.Tensor) else loss
         remedy = "Reduce it" if self.loss_fn else "Give the model its labels, or give a loss_fn"
-        raise InvalidArgument(
-            Reason.BAD_REQUEST, f"The loss is {found!s:.80}, not one real number. {remedy}."
-        )
+        raise bad_request(f"The loss is {found!s:.80}, not one real number. {remedy}.")
 
 
 @dataclass(frozen=True)
 class Task:
-    """Calling it is what gets traced. `finish` turns the result of that into the user's."""
+    """What `export` traces around a model: a call, and perhaps records and gradients."""
 
     record: Record | None = None
     backward: Backward | None = None
@@ -86,9 +83,7 @@ class Task:
         if self.backward is not None:
             result, found = self._differentiate(self.backward, recorder, model, args, kwargs)
         elif self.record and self.record.wants("gradients"):
-            raise InvalidArgument(
-                Reason.BAD_REQUEST, "This call has no gradients to record. Use grad() or step()."
-            )
+            raise bad_request("This call has no gradients to record. Use grad() or step().")
         else:
             with recorder.watching(model):
                 result = model(*args, **kwargs)
@@ -128,8 +123,7 @@ PLAIN = Task()
 
 def check_loss(loss_fn: object) -> None:
     if loss_fn is not None and not callable(loss_fn):
-        raise InvalidArgument(
-            Reason.BAD_REQUEST,
+        raise bad_request(
             f"loss_fn is a {type(loss_fn).__name__}. Give a function of the model's output and "
-            "the target, or None if the model returns its own loss.",
+            "the target, or None if the model returns its own loss."
         )

@@ -11,10 +11,11 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from tensoryard.errors import Error, InvalidArgument, Reason, first_line
+from tensoryard.errors import Error, first_line
 from tensoryard.tracing import functions, internals, signature
 from tensoryard.tracing.guards import side_effects
 from tensoryard.tracing.patterns import named_tensors
+from tensoryard.tracing.refusals import export_failed
 from tensoryard.tracing.signature import Signature, Template
 from tensoryard.tracing.tasks import Task
 
@@ -41,7 +42,7 @@ def trace(
 
 
 class _Flat(torch.nn.Module):
-    """The model as a function from tensors to tensors, so that nesting stays on the client."""
+    """What torch.export is given: the model as a function from tensors to tensors."""
 
     def __init__(
         self,
@@ -108,10 +109,9 @@ class _Bypasses(TorchFunctionMode):
             if func == _DATA.__get__:
                 return args[0].detach()
             if func == _DATA.__set__:
-                raise InvalidArgument(
-                    Reason.EXPORT_FAILED,
+                raise export_failed(
                     "forward() assigns to a tensor's .data, which tracing cannot follow. "
-                    "Use copy_(), or a new tensor.",
+                    "Use copy_(), or a new tensor."
                 )
         return func(*args, **kwargs or {})
 
@@ -142,10 +142,9 @@ def _watching_buffers(model: torch.nn.Module) -> Iterator[list[tuple[torch.Tenso
         old, new = before.get(name), after.get(name)
         shared = sum(buffer is old for buffer in before.values()) > 1
         if old is None or new is None or shared or (old.shape, old.dtype) != (new.shape, new.dtype):
-            raise InvalidArgument(
-                Reason.EXPORT_FAILED,
+            raise export_failed(
                 f"forward() replaces the buffer model.{name}, which is shared or had another "
-                "shape or type. Allocate it in its final form, and update it in place.",
+                "shape or type. Allocate it in its final form, and update it in place."
             )
         assigned.append((old, new))
 
@@ -180,11 +179,10 @@ def _functional(
         raise
     except Exception as error:
         name, cause = functions.name_of(flat.model), first_line(error)
-        raise InvalidArgument(
-            Reason.EXPORT_FAILED,
+        raise export_failed(
             f"torch.export could not trace {name}: {type(error).__name__}: "
             f"{cause}\nCheck that the model takes these arguments locally, and that no Python "
-            "branch depends on a tensor's values. The traceback above shows the line.",
+            "branch depends on a tensor's values. The traceback above shows the line."
         ) from error
 
 

@@ -10,7 +10,8 @@ from torch.optim import SGD, Adam, AdamW
 
 import tensoryard
 from tensoryard import errors
-from tensoryard.client.executor.sender import Transfer
+from tensoryard.api.executor.v1 import executor_pb2 as pb
+from tensoryard.client.executor.sender import Sender
 from tensoryard.client.executor.training.steps import rematerialized
 from tensoryard.program import tensors
 from tests.executor.learners import (
@@ -160,12 +161,14 @@ def test_remat_runs_layers_again(tpu):
         model, optimizer, *eager = twins(mlp(nn.Sequential(nn.Linear(16, 16), nn.Tanh())), adam)
         trainer = tpu.trainer(model, cross_entropy, optimizer, remat=remat)
         assert_trains_alike(trainer, *eager, batches(2))
-        [step], transfer = trainer._steps.values(), Transfer(tpu._session)
-        program = step.message.program
+        [(_, step)] = trainer._exporter.entries()
+        program = step.exported.program
         for weight in program.weights:
             local = model.get_parameter(step.exported.paths[weight.name].removeprefix("model."))
             weight.digest = tensors.digest(local)
-        text = transfer.stablehlo(transfer.load(program, {}, [], "", store_only=True), [])
+        sender = Sender(tpu._session)
+        request = pb.GetStableHloRequest(program_id=sender.load(step))
+        text = sender.call(request, pb.GetStableHloResponse).text
         products.append(text.count("stablehlo.dot_general"))
     assert products[1] == products[0] + 1
     with pytest.raises(errors.InvalidArgument, match="no ModuleList"):

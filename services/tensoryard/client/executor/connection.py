@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from tensoryard.api.executor.v1 import executor_pb2 as pb
 from tensoryard.api.executor.v1 import training_pb2
 from tensoryard.client.executor import display
-from tensoryard.client.executor.progress import is_watched
-from tensoryard.client.executor.session import Session
+from tensoryard.client.executor.mesh import Mesh, check_mesh
+from tensoryard.client.executor.session import ClientSession
 from tensoryard.client.executor.training.snapshots import Snapshot, copy_into, read_state
 from tensoryard.client.process import open_channel
-from tensoryard.errors import InvalidArgument, Reason
 from tensoryard.rpc.channel import Credentials
 from tensoryard.sizes import format_size
+from tensoryard.tracing.refusals import bad_request
 
 if TYPE_CHECKING:
     import torch
@@ -24,11 +24,10 @@ if TYPE_CHECKING:
     from tensoryard.client.executor.generation.generator import Generators
     from tensoryard.client.executor.inspection.analysis import Analysis
     from tensoryard.client.executor.inspection.capture import Profile
-    from tensoryard.client.executor.mesh import Mesh
     from tensoryard.client.executor.remote_tensor import RemoteTensor
     from tensoryard.client.executor.training.trainer import Trainer
     from tensoryard.client.profiles.client import ProfilesClient
-    from tensoryard.tracing.export import Exported
+    from tensoryard.tracing.export import ExportOptions
     from tensoryard.tracing.recording import Choice
     from tensoryard.tracing.tasks import Loss
 
@@ -36,41 +35,42 @@ _CONNECT_SECONDS = 30.0
 
 
 def connect(address: str | None = None, **credentials: Unpack[Credentials]) -> "ExecutorClient":
-    """Connects to the executor at `address`, or else at `TENSORYARD_EXECUTOR`.
+    """Connects to an executor, and returns the connection.
 
-    With neither, starts a private executor on this machine, which ends with `close()` or with
-    this process. Its snapshots stay, for the next one.
+    Args:
+        address: By default `TENSORYARD_EXECUTOR`. With neither, a private executor starts on this
+            machine, and ends with `close()` or this process. Its snapshots stay, for the next.
+        **credentials: The token and TLS files, as `Credentials` lists them.
     """
     return ExecutorClient(address or os.environ.get("TENSORYARD_EXECUTOR"), credentials)
 
 
 class ExecutorClient:
-    """A connection to one executor.
+    """A connection to one executor, from `connect`. As a context manager, it closes on exit.
 
     Attributes:
         address: Where the executor listens.
         platform: "tpu", "gpu" or "cpu".
         device: The model of the device that programs run on, such as "TPU v6 lite".
         private: Whether the executor was started for this connection alone.
-        versions: Those of tensoryard, torch, torchax and jax on the executor.
+        versions: The versions of tensoryard, torch, torchax and jax on the executor.
     """
 
     def __init__(self, address: str | None, credentials: Credentials) -> None:
         service = pb.DESCRIPTOR.services_by_name["Executor"]
         channel = open_channel("executor", service, address, credentials)
-        self.address, self.private, self._session = channel.address, not address, Session(channel)
+        self.address, self.private = channel.address, not address
+        self._session = ClientSession(channel)
         try:
-            first = self.devices()[0]
-            able = self._session.channel.call(
-                pb.GetCapabilitiesRequest(), pb.GetCapabilitiesResponse, _CONNECT_SECONDS
-            )
+            first, request = self.devices()[0], pb.GetCapabilitiesRequest()
+            able = channel.call(request, pb.GetCapabilitiesResponse, _CONNECT_SECONDS)
         except BaseException:
             self.close()
             raise
         self.platform, self.device, self._budget = first.platform, first.kind, first.budget_bytes
         self.versions = dict(sorted(able.versions.items()))
         self._ops = frozenset(able.ops)
-        self._exporters = weakref.WeakKeyDictionary["RemoteModule", "Callable[..., Exported]"]()
+        self._loaded = weakref.WeakKeyDictionary["RemoteModule", "ExportOptions"]()
 
     def load(
         self,
@@ -81,15 +81,17 @@ class ExecutorClient:
         dynamic_shapes: Any = None,
         autocast: "torch.dtype | None" = None,
         matmul_precision: str = "highest",
-        mesh: "Mesh | None" = None,
+        mesh: Mesh | None = None,
         timeout: float | None = None,
         progress: bool | None = None,
     ) -> "RemoteModule":
         """Returns a module or a function, as it is now, to be called on the executor.
 
         Args:
-            example_args: With these or `example_kwargs`, the model is exported, uploaded and
-                compiled now, so an op that cannot run is reported here and not at the first call.
+            model: A `torch.nn.Module`, or a function of tensors.
+            example_args: With these, the model is exported, uploaded and compiled now, so an op
+                that cannot run is reported here and not at the first call.
+            example_kwargs: The same, for keyword arguments.
             dynamic_shapes: The dimensions that may vary with no new export, as for `torch.export`.
             autocast: Run under `torch.autocast` with this type.
             matmul_precision: "highest" matches eager. Lower ones are faster on accelerators.
@@ -98,12 +100,14 @@ class ExecutorClient:
             progress: Whether to show progress bars. By default, in a notebook or a terminal.
         """
         from tensoryard.client.executor.calls.remote import RemoteModule  # imports torch
+        from tensoryard.client.executor.sender import Sender
+        from tensoryard.tracing.functions import as_module, name_of
 
-        exporter = self._exporter(model, autocast, matmul_precision, mesh)
-        exporter = functools.partial(exporter, dynamic_shapes=dynamic_shapes)
-        shown = is_watched() if progress is None else progress
-        remote = RemoteModule(model, exporter, self._session, self._place(), timeout, shown)
-        self._exporters[remote] = exporter
+        module = as_module(model)
+        options = self._options(module, autocast, matmul_precision, mesh, dynamic_shapes)
+        sender = Sender(self._session, name_of(module), timeout, progress)
+        remote = RemoteModule(module, options, sender, self._place())
+        self._loaded[remote] = options
         if example_args is not None or example_kwargs is not None:
             args = () if example_args is None else example_args
             remote.compile(*(args if isinstance(args, tuple) else (args,)), **example_kwargs or {})
@@ -121,7 +125,7 @@ class ExecutorClient:
         remat: "bool | Choice | Sequence[Choice]" = False,
         autocast: "torch.dtype | None" = None,
         matmul_precision: str = "highest",
-        mesh: "Mesh | None" = None,
+        mesh: Mesh | None = None,
         seed: int | None = None,
         snapshot: str | None = None,
         timeout: float | None = None,
@@ -129,7 +133,10 @@ class ExecutorClient:
     ) -> "Trainer":
         """Moves a model and its optimizer to the executor, to be trained there.
 
+        It takes `matmul_precision`, `mesh`, `timeout` and `progress` as `load` does.
+
         Args:
+            model: The module to train. It keeps its values until `Trainer.download`.
             loss_fn: Called as `loss_fn(output, target)`. None if the model returns its own loss.
             optimizer: `torch.optim`'s SGD, Adam or AdamW. A scheduler on it is followed.
             accumulate: Average the gradients of this many steps for one update.
@@ -140,33 +147,26 @@ class ExecutorClient:
             autocast: `torch.bfloat16`, to compute in that and keep float32 weights.
             seed: Fixes what dropout draws. By default it comes from torch's generator.
             snapshot: Start from this snapshot, and send no weights.
-
-        The other arguments are those of `load`.
         """
         import torch
 
-        from tensoryard.client.executor import arguments
-        from tensoryard.client.executor.sender import Transfer
-        from tensoryard.client.executor.training import steps
-        from tensoryard.client.executor.training.trainer import Settings, Trainer
+        from tensoryard.client.executor.sender import Sender, check_seed
+        from tensoryard.client.executor.training.steps import rematerialized
+        from tensoryard.client.executor.training.trainer import Trainer, TrainingSettings
 
         if not isinstance(model, torch.nn.Module):
-            raise InvalidArgument(
-                Reason.BAD_REQUEST, f"trainer() takes a module, not a {type(model).__name__}."
-            )
+            raise bad_request(f"trainer() takes a module, not a {type(model).__name__}.")
         if autocast == torch.float16:
-            raise InvalidArgument(
-                Reason.BAD_REQUEST, "Training in float16 needs loss scaling. Use torch.bfloat16."
-            )
-        arguments.check_seed(seed)
-        exporter = self._exporter(model, autocast, matmul_precision, mesh)
-        blocks = steps.rematerialized(model, remat)
-        settings = Settings(loss_fn, accumulate, clip_norm, clip_value, blocks)
-        transfer = Transfer(self._session, timeout, is_watched() if progress is None else progress)
-        return Trainer(model, optimizer, settings, exporter, transfer, mesh, seed, snapshot)
+            raise bad_request("Training in float16 needs loss scaling. Use torch.bfloat16.")
+        check_seed(seed)
+        options = self._options(model, autocast, matmul_precision, mesh)
+        blocks = rematerialized(model, remat)
+        settings = TrainingSettings(loss_fn, accumulate, clip_norm, clip_value, blocks)
+        sender = Sender(self._session, type(model).__name__, timeout, progress)
+        return Trainer(model, optimizer, settings, options, sender, mesh, seed, snapshot)
 
     def snapshots(self, *, timeout: float | None = None) -> list[Snapshot]:
-        """The snapshots of this principal's trainers, oldest first."""
+        """Returns the snapshots of this principal's trainers, oldest first."""
         request, call = training_pb2.ListSnapshotsRequest(), self._session.channel.call
         reply = call(request, training_pb2.ListSnapshotsResponse, timeout)
         return [Snapshot.of(found) for found in reply.snapshots]
@@ -174,7 +174,7 @@ class ExecutorClient:
     def download_snapshot(
         self, name: str, model: "torch.nn.Module | None" = None, *, timeout: float | None = None
     ) -> "dict[str, torch.Tensor]":
-        """A snapshot's parameters and buffers, by name. They are also copied into `model`."""
+        """Returns a snapshot's parameters and buffers by name, and copies them into any `model`."""
         request = training_pb2.ReadStateRequest(snapshot=name, model_only=True)
         state = read_state(self._session, request, timeout)[1]
         if model is not None:
@@ -182,6 +182,7 @@ class ExecutorClient:
         return {key.removeprefix("model."): value for key, value in state.items()}
 
     def delete_snapshot(self, name: str, *, timeout: float | None = None) -> None:
+        """Deletes the snapshot of that name from the executor's disk."""
         request = training_pb2.DeleteSnapshotRequest(name=name)
         self._session.channel.call(request, training_pb2.DeleteSnapshotResponse, timeout)
 
@@ -190,12 +191,13 @@ class ExecutorClient:
     ) -> "torch.Tensor":
         """Returns what a Hugging Face causal model's `generate(inputs, **settings)` would.
 
-        A setting that cannot be honoured is refused by name. Beside transformers' own, it takes
-        `mesh`, `autocast`, `matmul_precision`, `timeout` and `progress` as `load` does, and:
-
         Args:
-            seed: Fixes what sampling draws. By default it comes from torch's generator.
-            sync: Export again, after a change to the model that cannot be seen.
+            model: A causal language model, as from `AutoModelForCausalLM`.
+            inputs: The prompts' token ids, unless `input_ids` is among the settings.
+            **settings: Those of transformers. One that cannot be honoured is refused by name.
+                `mesh`, `autocast`, `matmul_precision`, `timeout` and `progress` are as for `load`.
+                `seed` fixes what sampling draws, and by default comes from torch's generator.
+                `sync=True` exports again, after a change to the model that cannot be seen.
         """
         return self._generators.generate(model, inputs, settings)
 
@@ -211,30 +213,20 @@ class ExecutorClient:
         It compiles, but sends no weights and runs nothing. Give it what `load` returned to have
         that call's options, such as `autocast` and `mesh`, taken into account.
         """
-        from tensoryard.client.executor import arguments
         from tensoryard.client.executor.calls.remote import RemoteModule
         from tensoryard.client.executor.inspection import analysis
+        from tensoryard.client.executor.sender import split_arguments
         from tensoryard.tracing.functions import as_module, entry_point
 
         if isinstance(model, RemoteModule):
-            module, exporter = model.model, self._exporters.get(model)
+            module, options = model.model, self._loaded.get(model)
         else:
-            module, exporter = as_module(model), None
-        calls = [
-            call
-            for remote in list(self._exporters)
-            if entry_point(remote.model) == entry_point(module)
-            for call in remote.signatures
-        ]
-        return analysis.analyze(
-            module,
-            arguments.split(args, kwargs)[0],
-            exporter or self._exporter(module, None, "highest", None),
-            self._ops,
-            list(dict.fromkeys(calls)),
-            self._session,
-            self.device if self.platform == "tpu" else self.platform,
-        )
+            module, options = as_module(model), None
+        same = (one for one in list(self._loaded) if entry_point(one.model) == entry_point(module))
+        calls = list(dict.fromkeys(call for remote in same for call in remote.signatures))
+        call, options = split_arguments(args, kwargs)[0], options or self._options(module)
+        hardware = self.device if self.platform == "tpu" else self.platform
+        return analysis.analyze(module, call, options, calls, self._session, hardware)
 
     def profile(self, converter: "ProfilesClient | str | None" = None) -> "Profile":
         """Profiles your calls to this executor inside a `with` block.
@@ -252,18 +244,16 @@ class ExecutorClient:
         import torch
 
         from tensoryard.client.executor.remote_tensor import RemoteTensor
-        from tensoryard.client.executor.sender import Transfer
+        from tensoryard.client.executor.sender import Sender
         from tensoryard.program import tensors
 
         if not isinstance(tensor, torch.Tensor):
-            raise InvalidArgument(
-                Reason.BAD_REQUEST, f"put() got a {type(tensor).__name__}. Give it one tensor."
-            )
-        spec = tensors.spec_of(tensor)
-        return RemoteTensor(self._session, spec, Transfer(self._session, timeout).write(tensor))
+            raise bad_request(f"put() got a {type(tensor).__name__}. Give it one tensor.")
+        sender = Sender(self._session, timeout=timeout)
+        return RemoteTensor(self._session, tensors.spec_of(tensor), sender.write(tensor))
 
     def devices(self) -> list[pb.Device]:
-        """The devices of all the executor's hosts. The first says how much memory is in use."""
+        """Returns the devices of all the hosts. The first says how much memory is in use."""
         self._session.free_unwanted()
         call = self._session.channel.call
         return list(call(pb.ListDevicesRequest(), pb.ListDevicesResponse, _CONNECT_SECONDS).devices)
@@ -290,29 +280,24 @@ class ExecutorClient:
 
     @functools.cached_property
     def _generators(self) -> "Generators":
-        from tensoryard.client.executor.generation.generator import (
-            Generators,  # imports transformers
-        )
+        from tensoryard.client.executor.generation import generator  # imports transformers
 
-        return Generators(self._session, self._ops)
+        return generator.Generators(self._session, self._ops)
 
-    def _exporter(
+    def _options(
         self,
-        model: Callable[..., Any],
-        autocast: "torch.dtype | None",
-        matmul_precision: str,
-        mesh: "Mesh | None",
-    ) -> "Callable[..., Exported]":
-        from tensoryard.client.executor.mesh import check_mesh
-        from tensoryard.tracing.export import check_options, export
-        from tensoryard.tracing.functions import as_module
+        model: "torch.nn.Module",
+        autocast: "torch.dtype | None" = None,
+        matmul_precision: str = "highest",
+        mesh: Mesh | None = None,
+        dynamic_shapes: object = None,
+    ) -> "ExportOptions":
+        from tensoryard.tracing.export import ExportOptions
 
         self._session.check_open()
-        check_options(autocast, matmul_precision)
-        check_mesh(mesh, as_module(model))
-        return functools.partial(
-            export, ops=self._ops, autocast=autocast, matmul_precision=matmul_precision, mesh=mesh
-        )
+        options = ExportOptions(self._ops, autocast, matmul_precision, mesh, dynamic_shapes)
+        check_mesh(mesh, model)
+        return options
 
     def _place(self) -> str:
         place = "private executor" if self.private else f"executor at {self.address}"

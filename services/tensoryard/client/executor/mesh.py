@@ -5,16 +5,19 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tensoryard.api.executor.v1 import program_pb2 as pb
-from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.errors import InvalidArgument
 from tensoryard.tracing import patterns
+from tensoryard.tracing.refusals import bad_request
 
 if TYPE_CHECKING:
     import torch
 
+    from tensoryard.tracing.export import Exported
+
 
 @dataclass(frozen=True)
 class Mesh:
-    """`data * fsdp * tensor` devices. The results are those of one device, up to rounding.
+    """Splits a model over `data * fsdp * tensor` devices, with the same results up to rounding.
 
     Attributes:
         data: Copies of the model, each with a part of the batch.
@@ -38,6 +41,7 @@ class Mesh:
 
     @property
     def message(self) -> pb.Mesh:
+        """The three sizes, as a request carries them."""
         return pb.Mesh(data=self.data, fsdp=self.fsdp, tensor=self.tensor)
 
     def dimensions(self, model: "torch.nn.Module") -> dict[str, int]:
@@ -59,14 +63,12 @@ class Mesh:
                 chosen[id(named[name])] = dimension % len(shape)
         return {f"model.{name}": chosen[id(x)] for name, x in named.items() if id(x) in chosen}
 
-    def apply(
-        self, program: pb.Program, paths: Mapping[str, str], model: "torch.nn.Module"
-    ) -> None:
-        """Puts a program of `model` on this mesh. `paths` are those of `Exported`."""
-        program.mesh.CopyFrom(self.message)
+    def apply(self, exported: "Exported", model: "torch.nn.Module") -> None:
+        """Puts a program of `model` on this mesh."""
+        exported.program.mesh.CopyFrom(self.message)
         dimensions = self.dimensions(model)
-        for weight in program.weights:
-            if (dimension := dimensions.get(paths.get(weight.name, ""))) is not None:
+        for weight in exported.program.weights:
+            if (dimension := dimensions.get(exported.paths.get(weight.name, ""))) is not None:
                 weight.tensor_dimension = dimension
 
 
@@ -78,4 +80,4 @@ def check_mesh(mesh: object, model: "torch.nn.Module") -> None:
 
 
 def _bad(cause: str) -> InvalidArgument:
-    return InvalidArgument(Reason.BAD_REQUEST, f"Cannot use this mesh: {cause}")
+    return bad_request(f"Cannot use this mesh: {cause}")

@@ -17,7 +17,7 @@ _WIDTH = 24
 
 @dataclass
 class Bar:
-    """Work of `total_bytes`, or of unknown length if that is 0."""
+    """One progress bar that `showing` draws. A `total_bytes` of 0 is work of unknown length."""
 
     label: str
     total_bytes: int = 0
@@ -45,15 +45,12 @@ class Bar:
         return ", ".join(part for part in (*parts, self.outcome) if part)
 
 
-def is_watched() -> bool:
-    """Whether a person is likely to see a bar."""
-    return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
-
-
 @contextmanager
-def showing(label: str, visible: bool, total_bytes: int = 0) -> Iterator[Bar]:
-    """A bar that redraws itself until the block ends."""
+def showing(label: str, visible: bool | None, total_bytes: int = 0) -> Iterator[Bar]:
+    """A bar that redraws itself until the block ends. None shows it in a notebook or a terminal."""
     bar = Bar(label, total_bytes)
+    if visible is None:
+        visible = _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
     if not visible:
         yield bar
         return

@@ -7,21 +7,22 @@ import torch
 
 from tensoryard.api.executor.v1 import executor_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import TensorSpec
-from tensoryard.client.executor.session import Session
-from tensoryard.errors import InvalidArgument, Reason, StateLost
+from tensoryard.client.executor.session import ClientSession
+from tensoryard.errors import Reason, StateLost
 from tensoryard.program import tensors
 from tensoryard.rpc.cancellation import Cancellation
 from tensoryard.sizes import format_size
+from tensoryard.tracing.refusals import bad_request
 
 
 class RemoteTensor:
-    """Goes wherever a remote call takes a tensor. `cpu()` fetches it.
+    """A tensor on the executor, from `tpu.put()` or `keep=True`. Any remote call takes one.
 
-    It is freed by `release()`, by garbage collection, or when its connection closes. Once the
-    executor has lost it, any use raises `StateLost`.
+    It has a tensor's `shape`, `dtype` and `nbytes`. It is freed by `release()`, by garbage
+    collection, or when its connection closes. After that, any use raises `StateLost`.
     """
 
-    def __init__(self, session: Session, spec: TensorSpec, handle: str) -> None:
+    def __init__(self, session: ClientSession, spec: TensorSpec, handle: str) -> None:
         self.shape, self.dtype = torch.Size(spec.shape), tensors.DTYPES[spec.dtype]
         self._session = session
         self._spec = TensorSpec(dtype=spec.dtype, shape=spec.shape)
@@ -32,7 +33,7 @@ class RemoteTensor:
         return tensors.size_bytes(self._spec)
 
     def cpu(self, *, timeout: float | None = None) -> torch.Tensor:
-        """A local copy."""
+        """Returns a local copy, and waits at most `timeout` seconds for it."""
         return read(self._session, self._spec, self.handle_in(self._session), timeout)
 
     def release(self) -> None:
@@ -40,12 +41,11 @@ class RemoteTensor:
         self._discard()
         self._session.free_unwanted()
 
-    def handle_in(self, session: Session) -> str:
+    def handle_in(self, session: ClientSession) -> str:
         """What a request of `session` calls this tensor."""
         if session is not self._session:
-            raise InvalidArgument(
-                Reason.BAD_REQUEST,
-                "This RemoteTensor belongs to another connection. Pass its .cpu() instead.",
+            raise bad_request(
+                "This RemoteTensor belongs to another connection. Pass its .cpu() instead."
             )
         if not self._discard.alive or session.closed:
             raise StateLost(
@@ -66,12 +66,10 @@ class RemoteTensor:
         return f"<RemoteTensor {tensors.describe(self._spec)}, {state}>"
 
     def __bool__(self) -> NoReturn:
-        raise InvalidArgument(Reason.BAD_REQUEST, "A RemoteTensor has no value here. Use .cpu().")
+        raise bad_request("A RemoteTensor has no value here. Use .cpu().")
 
     def __reduce__(self) -> NoReturn:
-        raise InvalidArgument(
-            Reason.BAD_REQUEST, "A RemoteTensor cannot be copied or pickled. Use its .cpu()."
-        )
+        raise bad_request("A RemoteTensor cannot be copied or pickled. Use its .cpu().")
 
     def _hold(self, handle: str) -> None:
         self.handle = handle
@@ -80,7 +78,7 @@ class RemoteTensor:
 
 
 def read(
-    session: Session,
+    session: ClientSession,
     spec: TensorSpec,
     handle: str,
     timeout: float | None,

@@ -1,27 +1,31 @@
-"""Programs, weights and tensors on their way to an executor and back."""
+"""Sends a call to the executor: its arguments, and any program or weight that is missing there."""
 
 import time
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from google.protobuf.message import Message
 
 from tensoryard.api.executor.v1 import executor_pb2 as pb
 from tensoryard.api.executor.v1 import program_pb2
-from tensoryard.api.executor.v1.program_pb2 import Program, Tensor, TensorSpec
+from tensoryard.api.executor.v1.program_pb2 import Tensor
 from tensoryard.api.executor.v1.training_pb2 import RunStepRequest, RunStepResponse
-from tensoryard.client.executor import progress, remote_tensor
+from tensoryard.client.executor import display, progress, remote_tensor
 from tensoryard.client.executor.remote_tensor import RemoteTensor
-from tensoryard.client.executor.session import Session
-from tensoryard.client.executor.timings import Timings
+from tensoryard.client.executor.session import ClientSession
 from tensoryard.errors import Error, Reason, ResourceExhausted
 from tensoryard.program import tensors
 from tensoryard.rpc import chunks
 from tensoryard.rpc.cancellation import Cancellation
 from tensoryard.sizes import format_size
+from tensoryard.tracing import internals
+from tensoryard.tracing.export import CachedProgram
+from tensoryard.tracing.refusals import bad_request
+from tensoryard.tracing.signature import Signature
 
 M = TypeVar("M", bound=Message)
 R = TypeVar("R", pb.ExecuteResponse, RunStepResponse)
@@ -29,64 +33,127 @@ T = TypeVar("T")
 Value = torch.Tensor | RemoteTensor
 
 _LOAD_ATTEMPTS = 3
+# A program or a weight was evicted or damaged, or the start of a resumed weight was wrong.
+_RESENT = (Reason.WEIGHTS_MISSING, Reason.PROGRAM_NOT_FOUND, Reason.CORRUPT_DATA)
 _DATA_FIELD = pb.UploadWeightsRequest.DATA_FIELD_NUMBER
 
 
-@dataclass
-class Transfer:
-    """The RPCs of one remote call, in terms of torch tensors.
+@dataclass(repr=False)
+class Timings:
+    """Where the time of one remote call went, in seconds. The phases do not overlap.
 
     Attributes:
-        timeout: For each RPC, in seconds.
-        timings: Collects the phases that the executor reports.
+        export: Tracing the model, here.
+        transfer: Moving weights, arguments and results, and the round trips themselves.
+        queue: Waiting for a worker or for device memory.
+        compile: Compiling, or reading a cached executable.
+        run: Running on the device.
     """
 
-    session: Session
+    export: float = 0.0
+    transfer: float = 0.0
+    queue: float = 0.0
+    compile: float = 0.0
+    run: float = 0.0
+
+    @property
+    def total(self) -> float:
+        """The sum of the phases."""
+        return self.export + self.transfer + self.queue + self.compile + self.run
+
+    def __repr__(self) -> str:
+        return f"<Timings: {', '.join(f'{name} {value}' for name, value in self._rows())}>"
+
+    def _repr_html_(self) -> str:
+        return display.table("Timings", self._rows())
+
+    def _rows(self) -> list[tuple[str, str]]:
+        phases = asdict(self) | {"total": self.total}
+        return [(name, display.duration(seconds)) for name, seconds in phases.items()]
+
+
+@dataclass
+class Sender:
+    """Makes the RPCs of one call, training step or generation, in terms of torch tensors.
+
+    Attributes:
+        name: The model's, for progress bars.
+        timeout: For each RPC, in seconds.
+    """
+
+    session: ClientSession
+    name: str = ""
     timeout: float | None = None
-    show_progress: bool = False
+    show_progress: bool | None = False
     cancellation: Cancellation | None = None
     timings: Timings = field(default_factory=Timings)
 
-    def load(
+    def for_call(self, timeout: float | None = None) -> "Sender":
+        """A sender like this one, with timings of its own."""
+        self.session.check_open()
+        timeout = self.timeout if timeout is None else timeout
+        return Sender(self.session, self.name, timeout, self.show_progress)
+
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
+        """Shows and times an export."""
+        started = time.perf_counter()
+        with progress.showing(f"Exporting {self.name}", self.show_progress):
+            yield
+        self.timings.export = time.perf_counter() - started
+
+    def deliver(
         self,
-        program: Program,
-        weights: Mapping[str, torch.Tensor],
-        specs: Sequence[TensorSpec],
-        name: str,
-        store_only: bool = False,
-    ) -> str:
-        """Uploads the weights that the executor lacks, and returns the program's id."""
-        request = pb.LoadProgramRequest(program=program, input_specs=specs, store_only=store_only)
-
-        def compile() -> pb.LoadProgramResponse:
-            with progress.showing(f"Compiling {name}", self.show_progress and not store_only):
-                return self.call(request, pb.LoadProgramResponse)
-
-        reply = self.with_weights(weights, name, compile)
-        self._count(reply.timings)
-        return reply.program_id
-
-    def with_weights(
-        self, weights: Mapping[str, torch.Tensor], name: str, use: Callable[[], T]
+        use: Callable[..., T],
+        programs: Sequence[CachedProgram] = (),
+        store: Callable[[CachedProgram], str] | None = None,
+        weights: Mapping[str, torch.Tensor] | None = None,
     ) -> T:
-        """Calls `use`, which needs `weights` on the executor."""
-        for attempts_left in reversed(range(_LOAD_ATTEMPTS)):
-            try:
-                self.upload(weights, name)
-                return use()
-            except Error as error:
-                # A weight was damaged or evicted, or the start of a resumed one was wrong.
-                again = attempts_left and error.reason == Reason.CORRUPT_DATA
-                if not (again or error.reason == Reason.WEIGHTS_MISSING):
-                    raise
-        size = sum(weight.nbytes for weight in weights.values())
+        """Returns `use(*ids)`, after sending what the executor lacks of `programs` and `weights`.
+
+        A program is compiled as it is loaded. With `store`, which then loads it and returns its
+        id, it is compiled in its first use.
+        """
+        started, counted = time.perf_counter(), self.timings.total
+        ids = [program.id for program in programs]
+        try:
+            for attempts_left in reversed(range(_LOAD_ATTEMPTS + any(ids))):
+                try:
+                    if weights:
+                        self.upload(weights)
+                    if all(ids):
+                        return use(*ids)
+                    ids = [self._load(program, store) for program in programs]
+                    with self._compiling(store is not None):
+                        return use(*ids)
+                except Error as error:
+                    if error.reason not in (_RESENT if attempts_left else [Reason.WEIGHTS_MISSING]):
+                        raise
+                    ids = [""] * len(programs)
+                    for program in programs:
+                        program.id = ""
+        finally:  # The time that the executor does not account for is transfer.
+            reported = self.timings.total - counted
+            self.timings.transfer += max(time.perf_counter() - started - reported, 0.0)
+        needed = ChainMap(dict(weights or {}), *(one.exported.weights for one in programs))
+        size = sum(weight.nbytes for weight in needed.values())
         raise ResourceExhausted(
             Reason.STORAGE_FULL,
             f"The executor's disk cache does not keep all {format_size(size)} of the weights at "
             "once. Use a smaller model, or ask for a larger --quota and --disk-cache.",
         )
 
-    def upload(self, weights: Mapping[str, torch.Tensor], name: str) -> None:
+    def load(self, program: CachedProgram, store_only: bool = True) -> str:
+        """Sends a program whose weights are on the executor, and returns its id."""
+        request = pb.LoadProgramRequest(
+            program=program.exported.program, input_specs=program.specs, store_only=store_only
+        )
+        with self._compiling(not store_only):
+            reply = self.call(request, pb.LoadProgramResponse)
+        self._count(reply.timings)
+        return reply.program_id
+
+    def upload(self, weights: Mapping[str, torch.Tensor]) -> None:
         """Sends what the executor lacks of `weights`, which are keyed by digest."""
         question = pb.FindMissingWeightsRequest(digests=weights)
         answers = [self.call(question, pb.FindMissingWeightsResponse)]
@@ -110,17 +177,10 @@ class Transfer:
                 bar.done_bytes = before + len(memory) - offset
 
         if answers[0].digests:
-            with progress.showing(f"Uploading {name}", self.show_progress, total) as bar:
+            with progress.showing(f"Uploading {self.name}", self.show_progress, total) as bar:
                 self.session.channel.upload(
                     messages, pb.UploadWeightsResponse, self.timeout, self.cancellation
                 )
-
-    def execute(
-        self, program_id: str, inputs: Sequence[Value], seed: int, keep: Collection[int]
-    ) -> list[Value]:
-        """The outputs. Those at the positions in `keep` stay on the device."""
-        request = pb.ExecuteRequest(program_id=program_id, seed=seed, keep_outputs=keep)
-        return self.exchange(request, pb.ExecuteResponse, inputs, keep)[1]
 
     def exchange(
         self,
@@ -129,7 +189,7 @@ class Transfer:
         inputs: Sequence[Value],
         keep: Collection[int] = (),
     ) -> tuple[R, list[Value]]:
-        """Makes a call that takes and gives tensors."""
+        """Makes a call that takes and gives tensors. The outputs in `keep` stay on the device."""
         session = self.session
         request.session_id = session.id
         borrowed: list[str] = []  # handles that serve only to move a large tensor
@@ -162,10 +222,6 @@ class Transfer:
                 session.unwanted.extend(borrowed)
                 session.free_unwanted()
 
-    def stablehlo(self, program_id: str, specs: Sequence[TensorSpec]) -> str:
-        request = pb.GetStableHloRequest(program_id=program_id, input_specs=specs)
-        return self.call(request, pb.GetStableHloResponse).text
-
     def write(self, tensor: torch.Tensor) -> str:
         """Puts a tensor on the device, and returns its handle."""
 
@@ -180,18 +236,18 @@ class Transfer:
             messages, pb.WriteTensorResponse, self.timeout, self.cancellation
         ).handle
 
-    @contextmanager
-    def timed(self) -> Iterator[None]:
-        """Counts as transfer the time in it that the executor does not account for."""
-        started, counted = time.perf_counter(), self.timings.total
-        try:
-            yield
-        finally:
-            reported = self.timings.total - counted
-            self.timings.transfer += max(time.perf_counter() - started - reported, 0.0)
-
     def call(self, request: Message, reply: type[M]) -> M:
         return self.session.channel.call(request, reply, self.timeout, self.cancellation)
+
+    def _load(self, program: CachedProgram, store: Callable[[CachedProgram], str] | None) -> str:
+        with program.loading:  # Of several submitted calls, one sends it.
+            if not (known := program.id):
+                self.upload(program.exported.weights)
+                known = program.id = store(program) if store else self.load(program, False)
+            return known
+
+    def _compiling(self, now: bool) -> AbstractContextManager[progress.Bar]:
+        return progress.showing(f"Compiling {self.name}", now and self.show_progress)
 
     def _call_releasing(self, request: pb.ExecuteRequest | RunStepRequest, kind: type[R]) -> R:
         if self.session.trainers.unwanted:
@@ -215,3 +271,44 @@ class Transfer:
         self.timings.queue += reported.queue_seconds
         self.timings.compile += reported.compile_seconds
         self.timings.run += reported.run_seconds
+
+
+def split_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Signature, list[torch.Tensor], dict[int, RemoteTensor]]:
+    """A call's signature and tensors, and the `RemoteTensor` behind each stand-in's id."""
+    blanks: dict[RemoteTensor, torch.Tensor] = {}
+    if not all(type(value) is torch.Tensor for value in (*args, *kwargs.values())):
+        substituted = _with_stand_ins((args, kwargs), blanks)
+        args, kwargs = substituted if blanks else (args, kwargs)
+    signature, found = Signature.of(args, kwargs)
+    behind = {id(blank): remote for remote, blank in blanks.items()}
+    if behind and not behind.keys() <= set(map(id, found)):
+        raise bad_request(
+            "A RemoteTensor is inside a container that copies its tensors. Pass its .cpu()."
+        )
+    return signature, found, behind
+
+
+def check_seed(seed: object) -> None:
+    if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**64):
+        raise bad_request(f"The seed is {seed!r}. Give an int from 0 to 2**64 - 1.")
+
+
+def draw_seed() -> int:
+    """A seed from torch's generator, so that `torch.manual_seed` fixes what is drawn remotely."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def _with_stand_ins(value: object, blanks: dict[RemoteTensor, torch.Tensor]) -> Any:
+    """A copy of a nested value, with a blank tensor for each `RemoteTensor`."""
+    leaves, structure = internals.flatten(value)
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, RemoteTensor):
+            # Its memory is never touched, so it is never really allocated.
+            blank = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
+            leaves[position] = blanks.setdefault(leaf, blank)
+        elif internals.is_cache(leaf):
+            leaves[position] = object.__new__(type(leaf))
+            vars(leaves[position]).update(_with_stand_ins(vars(leaf), blanks))
+    return internals.unflatten(leaves, structure)

@@ -15,8 +15,8 @@ _CLEANUP_SECONDS = 2.0
 _SUBMITTED_AT_ONCE = 4
 
 
-class Session:
-    """A channel, and the secret name under which the executor keeps its tensors.
+class ClientSession:
+    """A connection's channel, and the secret id under which the executor keeps its tensors.
 
     Attributes:
         unwanted: Handles to free with the next request. A finalizer may not make a call itself.

@@ -1,1 +1,1 @@
-"""What notices that a trace would be wrong, or has gone stale."""
+"""Checks that see a model around a trace, and refuse a program that would be wrong or stale."""

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from tensoryard.errors import InvalidArgument, Reason
 from tensoryard.program import tensors
 from tensoryard.tracing import internals
 from tensoryard.tracing.functions import Function, settings
+from tensoryard.tracing.refusals import export_failed
 from tensoryard.tracing.signature import is_plain
 
 Fingerprint = dict[str, object]
@@ -82,9 +82,8 @@ def stamp(value: Any) -> object:
 
 def _tensor_stamp(value: torch.Tensor) -> object:
     if torch.nn.parameter.is_lazy(value):
-        raise InvalidArgument(
-            Reason.EXPORT_FAILED,
-            "The model has lazy parameters with no values yet. Call it once locally first.",
+        raise export_failed(
+            "The model has lazy parameters with no values yet. Call it once locally first."
         )
     if tensors.obstacle(value):
         return id(value)
@@ -102,8 +101,7 @@ def _refuse_hooks(path: str, module: torch.nn.Module) -> None:
         # transformers collects hidden states by hooks, and returns them, so tracing sees it all.
         if not (getattr(hook, "__module__", None) or "").startswith("transformers."):
             name = getattr(hook, "__name__", type(hook).__name__)
-            raise InvalidArgument(
-                Reason.EXPORT_FAILED,
+            raise export_failed(
                 f"{path} has the forward hook {name}, which cannot run on the executor. "
-                "Remove it, or move its work into forward(). To see values, use record=.",
+                "Remove it, or move its work into forward(). To see values, use record=."
             )

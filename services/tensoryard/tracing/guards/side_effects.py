@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from tensoryard.errors import InvalidArgument, Reason
 from tensoryard.tracing import internals
 from tensoryard.tracing.functions import Function, captured
 from tensoryard.tracing.guards import fingerprint
 from tensoryard.tracing.guards.fingerprint import CONTAINERS, Fingerprint
+from tensoryard.tracing.refusals import export_failed
 from tensoryard.tracing.signature import is_plain
 
 _DEPTH = 4  # of containers and objects inside an attribute
@@ -24,23 +24,22 @@ _WIDTH = 4096  # A function may name a whole dataset.
 @contextmanager
 def refusing(roots: Mapping[str, torch.nn.Module], *arguments: object) -> Iterator[None]:
     """Raises on exit if the state has changed, and leaves no traced tensor in `roots`."""
-    before = _State(roots, arguments)
+    before = _PythonState(roots, arguments)
     try:
         yield
-        changed = fingerprint.changes(before.values, _State(roots, arguments).values)
+        changed = fingerprint.changes(before.values, _PythonState(roots, arguments).values)
     finally:
         before.restore()
     if changed:
-        raise InvalidArgument(
-            Reason.EXPORT_FAILED,
+        raise export_failed(
             f"forward() changes {changed[0]}, and Python code runs only once, while tracing. "
             "Keep such state in a buffer, or return it. If it is a cache, fill it by calling "
-            "the model locally before loading it.",
+            "the model locally before loading it."
         )
 
 
-class _State:
-    """Reads no tensor's values, so it works during a trace.
+class _PythonState:
+    """The Python state that `refusing` compares. It reads no tensor, so it works during a trace.
 
     Libraries keep their own books under private names. There only tensors count, and the numbers
     that a module holds itself.

@@ -14,7 +14,7 @@ from tensoryard.tracing.tasks import Task
 
 @dataclass(frozen=True)
 class Ties:
-    """Names of the model's tensors, by storage.
+    """The model's tensors that no argument or constant may come from, as names by storage.
 
     Attributes:
         trained: Those whose gradients are wanted.

@@ -1,1 +1,1 @@
-"""Tracing that is particular to Hugging Face's transformers."""
+"""Turns a Hugging Face causal model into the function that `generate` exports."""

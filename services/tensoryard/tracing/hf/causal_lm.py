@@ -44,7 +44,7 @@ def check_model(model: Any) -> None:
 
 @dataclass(frozen=True)
 class CacheTensor:
-    """The keys or the values of one layer."""
+    """The size and type of one layer's cached keys or values, from which `signature` is made."""
 
     heads: int
     width: int
@@ -70,8 +70,8 @@ def cache_tensors(model: Any, autocast: torch.dtype | None) -> list[CacheTensor]
     return [CacheTensor(x.shape[1], x.shape[3], x.dtype) for x in found]
 
 
-class Step(Task):
-    """Has the model read some tokens, and gives the logits after one of them and the new cache."""
+class DecodeTask(Task):
+    """What `generate` traces: reads tokens, and gives the logits after one, and the new cache."""
 
     def __call__(self, model: torch.nn.Module, args: Any, kwargs: Any) -> list[torch.Tensor]:
         tokens, positions, mask, offset, last, *cache = args
@@ -95,7 +95,7 @@ class Step(Task):
 def signature(
     cache: Sequence[CacheTensor], batch: int, chunk: int, slots: int, device: torch.device
 ) -> Signature:
-    """That of a call to `Step`, with `chunk` tokens for each row and a cache of `slots`."""
+    """The signature of a `DecodeTask`, with `chunk` tokens for each row and a cache of `slots`."""
     shapes = [(batch, chunk), (batch, chunk), (batch, slots), (), (1,)]
     numbers = [torch.empty(shape, dtype=torch.int64, device=device) for shape in shapes]
     return Signature.of((*numbers, *(x.blank(batch, slots, device) for x in cache)), {})[0]

@@ -26,7 +26,7 @@ def default_settings() -> dict[str, Any]:
 
 
 class ExplicitLayer(library.CacheLayerMixin):  # type: ignore[misc]
-    """One layer of a static cache, over tensors that it is given and does not change."""
+    """A layer of a static cache for `DecodeTask`. It replaces its tensors, and writes to none."""
 
     is_compileable = True  # so that the model always builds its masks
 

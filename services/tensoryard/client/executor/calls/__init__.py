@@ -1,1 +1,1 @@
-"""`tpu.load(model)` and calls of what it returns."""
+"""`tpu.load(model)`: a call's arguments go to an `Execute` RPC, and its result comes back."""

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from tensoryard.client.executor.timings import Timings
+from tensoryard.client.executor.sender import Timings
 from tensoryard.rpc.cancellation import Cancellation
 
 
 class RemoteFuture(Future[Any]):
-    """A `concurrent.futures.Future` whose `cancel()` also stops a call that is under way.
+    """What `remote.submit()` returns: a `Future` whose `cancel()` also stops a running call.
 
     To allow that, it stays pending until the result is here, and `running()` stays false.
 
     Attributes:
-        timings: Those of this call, complete once it is done.
+        timings: The call's `Timings`, complete once it is done.
     """
 
     def __init__(self, timings: Timings, cancellation: Cancellation) -> None:
@@ -24,6 +24,7 @@ class RemoteFuture(Future[Any]):
         self._concluded = threading.Lock()
 
     def cancel(self) -> bool:
+        """Stops the call. Returns False if it has finished already."""
         if not super().cancel():
             return False
         self._cancellation.cancel()

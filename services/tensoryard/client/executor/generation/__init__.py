@@ -1,1 +1,1 @@
-"""`tpu.generate()` and `tpu.stream()`."""
+"""`tpu.generate()` and `tpu.stream()`: prompts and settings go out, and tokens stream back."""

@@ -4,22 +4,18 @@ import threading
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest, GenerateResponse
-from tensoryard.api.executor.v1.program_pb2 import Program
-from tensoryard.client.executor import arguments
-from tensoryard.client.executor.generation import settings as generation_settings
-from tensoryard.client.executor.generation.settings import Plan
+from tensoryard.client.executor.generation import settings
+from tensoryard.client.executor.generation.settings import GenerationPlan
 from tensoryard.client.executor.mesh import Mesh, check_mesh
-from tensoryard.client.executor.progress import is_watched, showing
-from tensoryard.client.executor.sender import Transfer
-from tensoryard.client.executor.session import Session
-from tensoryard.errors import Error, Reason
-from tensoryard.tracing.export import check_options, export
+from tensoryard.client.executor.sender import Sender, check_seed, draw_seed
+from tensoryard.client.executor.session import ClientSession
+from tensoryard.tracing.export import CachedProgram, Exported, Exporter, ExportOptions
 from tensoryard.tracing.guards import fingerprint
 from tensoryard.tracing.hf import causal_lm
 
@@ -37,8 +33,8 @@ def buckets(prompt: int, new: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class _Options:
-    """The arguments that are ours, and not transformers'."""
+class _GenerateOptions:
+    """The arguments of `generate` that are ours, and not transformers'."""
 
     seed: int | None = None
     mesh: Mesh | None = None
@@ -49,31 +45,13 @@ class _Options:
     sync: bool = False
 
 
-@dataclass
-class _Step:
-    """One export of `causal_lm.Step`. It must not refer to the model, or that would never go."""
-
-    program: Program
-    weights: dict[str, torch.Tensor]
-    random: bool
-    program_id: str = ""
-
-
-@dataclass
-class _Exports:
-    """Those of one model, in the state that `stamp` describes. The longest unused comes first."""
-
-    stamp: object
-    steps: dict[tuple[object, ...], _Step] = field(default_factory=dict)
-
-
 class Generators:
-    """Generates on one connection, and remembers the exports of each model while that lives."""
+    """Runs a connection's `generate` and `stream`. It keeps an `Exporter` for each live model."""
 
-    def __init__(self, session: Session, ops: frozenset[str]) -> None:
+    def __init__(self, session: ClientSession, ops: frozenset[str]) -> None:
         self._session, self._ops = session, ops
         self._lock = threading.Lock()  # held to read a model, or its exports
-        self._exports = weakref.WeakKeyDictionary[torch.nn.Module, _Exports]()
+        self._exporters = weakref.WeakKeyDictionary[torch.nn.Module, Exporter[CachedProgram]]()
 
     def generate(self, model: Any, inputs: object, given: Mapping[str, Any]) -> torch.Tensor:
         given = dict(given)
@@ -97,99 +75,71 @@ class Generators:
         self, model: Any, inputs: object, given: Mapping[str, Any]
     ) -> tuple[torch.Tensor, Steps]:
         """The prompts, and the tokens of each step. The executor starts when one is asked for."""
-        settings = dict(given)
-        ours = (one.name for one in fields(_Options))
-        options = _Options(**{name: settings.pop(name) for name in ours if name in settings})
-        self._session.check_open()
+        given, names = dict(given), (one.name for one in fields(_GenerateOptions))
+        ours = _GenerateOptions(**{name: given.pop(name) for name in names if name in given})
+        sender = Sender(self._session, type(model).__name__, ours.timeout, ours.progress).for_call()
         causal_lm.check_model(model)
-        arguments.check_seed(options.seed)
-        check_options(options.autocast, options.matmul_precision)
-        check_mesh(options.mesh, model)
-        plan = generation_settings.plan(model, inputs, settings)
+        check_seed(ours.seed)
+        options = ExportOptions(self._ops, ours.autocast, ours.matmul_precision, ours.mesh)
+        check_mesh(ours.mesh, model)
+        plan = settings.plan(model, inputs, given)
 
-        shown = is_watched() if options.progress is None else options.progress
-        with self._lock:
-            steps = self._steps(model, plan, options, shown)
-        if options.seed is not None:
-            plan.request.seed = options.seed
-        elif plan.request.HasField("sampling") or any(step.random for step in steps):
-            plan.request.seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-        transfer = Transfer(self._session, options.timeout, shown)
-        replies = _replies(plan.request, steps, transfer, type(model).__name__)
-        return plan.prompts, _tokens(plan, replies)
-
-    def _steps(self, model: Any, plan: Plan, options: _Options, shown: bool) -> list[_Step]:
-        """The prefill and the decode program, for the model as it is now."""
-        exports = self._exports.get(model)
-        if (stamp := _stamp(model)) != (exports and exports.stamp) or options.sync:
-            exports = None
-        exports = self._exports[model] = exports or _Exports(stamp)
         batch, prompt = plan.prompts.shape
         chunk, slots = buckets(prompt, plan.request.max_new_tokens)
-        how = repr(options.mesh), options.autocast, options.matmul_precision
-        found = []
-        for shape in ((batch, chunk, slots), (batch, 1, slots)):
-            if (step := exports.steps.pop((shape, how), None)) is None:
-                try:
-                    with showing(f"Exporting {type(model).__name__}", shown):
-                        step = self._export(model, shape, options)
-                finally:  # Tracing swaps the model's tensors out and in again.
-                    exports.stamp = _stamp(model)
-            exports.steps[shape, how] = step
-            found.append(step)
-            if len(exports.steps) > _MAX_PROGRAMS:
-                del exports.steps[next(iter(exports.steps))]
-        return found
+        with self._lock:
+            exporter = self._exporters.get(model)
+            if exporter is None or ours.sync or exporter.changes():
+                exporter = self._exporters[model] = Exporter(model, _MAX_PROGRAMS, _fingerprint)
+            shapes = (batch, chunk, slots), (batch, 1, slots)  # of the prefill and the decode
+            programs = [_program(model, exporter, shape, options, sender) for shape in shapes]
+        if ours.seed is not None:
+            plan.request.seed = ours.seed
+        elif plan.request.HasField("sampling") or any(one.exported.random for one in programs):
+            plan.request.seed = draw_seed()
+        return plan.prompts, _tokens(plan, _replies(plan.request, programs, sender))
 
-    def _export(self, model: Any, shape: tuple[int, int, int], options: _Options) -> _Step:
-        cache = causal_lm.cache_tensors(model, options.autocast)
-        exported = export(
-            model,
-            causal_lm.signature(cache, *shape, model.device),
-            self._ops,
-            autocast=options.autocast,
-            matmul_precision=options.matmul_precision,
-            mesh=options.mesh,
-            task=causal_lm.Step(),
-        )
+
+def _fingerprint(model: Any) -> fingerprint.Fingerprint:
+    return fingerprint.take(model) | {"config": repr(vars(model.config))}
+
+
+def _program(
+    model: Any,
+    exporter: Exporter[CachedProgram],
+    shape: tuple[int, int, int],
+    options: ExportOptions,
+    sender: Sender,
+) -> CachedProgram:
+    def checked(exported: Exported) -> CachedProgram:
         if exported.updates:
             name = exported.program.inputs[exported.updates[0]].name
             cause = f"which changes {exported.paths.get(name, name)} as it runs"
-            raise causal_lm.unsupported(f"{type(model).__name__}, {cause}", causal_lm.INSTEAD)
-        return _Step(exported.program, exported.weights, exported.random)
+            raise causal_lm.unsupported(f"{sender.name}, {cause}", causal_lm.INSTEAD)
+        return CachedProgram(exported)
 
-
-def _stamp(model: Any) -> object:
-    return fingerprint.take(model), repr(vars(model.config))
+    key = shape, repr(options.mesh), options.autocast, options.matmul_precision
+    if program := exporter.find(key):
+        return program
+    with sender.exporting():
+        cache = causal_lm.cache_tensors(model, options.autocast)
+        call = causal_lm.signature(cache, *shape, model.device)
+        return exporter.add(key, call, causal_lm.DecodeTask(), options, checked)
 
 
 def _replies(
-    request: GenerateRequest, steps: list[_Step], transfer: Transfer, name: str
+    request: GenerateRequest, programs: list[CachedProgram], sender: Sender
 ) -> Generator[GenerateResponse, None, None]:
-    """Sends what the executor lacks, which it says before its first token."""
+    def begin(prefill: str, decode: str) -> tuple[GenerateResponse, Iterator[GenerateResponse]]:
+        request.prefill_program_id, request.decode_program_id = prefill, decode
+        replies = sender.session.channel.download(request, GenerateResponse, sender.timeout)
+        return next(replies), replies  # The executor says what it lacks before its first token.
 
-    def begin() -> tuple[GenerateResponse, Iterator[GenerateResponse]]:
-        new = [step for step in steps if not step.program_id]
-        for step in new:
-            step.program_id = transfer.load(step.program, step.weights, (), name, store_only=True)
-        request.prefill_program_id, request.decode_program_id = (one.program_id for one in steps)
-        replies = transfer.session.channel.download(request, GenerateResponse, transfer.timeout)
-        with showing(f"Compiling {name}", transfer.show_progress and bool(new)):
-            return next(replies), replies
-
-    try:
-        first, rest = begin()
-    except Error as error:
-        if error.reason not in (Reason.PROGRAM_NOT_FOUND, Reason.WEIGHTS_MISSING):
-            raise
-        for step in steps:
-            step.program_id = ""
-        first, rest = begin()
+    first, rest = sender.deliver(begin, programs, sender.load)
     yield first
     yield from rest
 
 
-def _tokens(plan: Plan, replies: Generator[GenerateResponse, None, None]) -> Steps:
+def _tokens(plan: GenerationPlan, replies: Generator[GenerateResponse, None, None]) -> Steps:
     """Rows are independent, so one that a criterion stops can run on, and be ignored here."""
     request, text, device = plan.request, plan.prompts, plan.prompts.device
     stopped = torch.zeros(len(text), dtype=torch.bool, device=device)

@@ -30,8 +30,8 @@ _ALSO_NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 @dataclass(frozen=True)
-class Plan:
-    """One call to `generate`.
+class GenerationPlan:
+    """The checked arguments of one `generate`, which `Generators` then runs.
 
     Attributes:
         request: All but the programs and the seed.
@@ -44,7 +44,7 @@ class Plan:
     criteria: Callable[[torch.Tensor, None], torch.Tensor] | None
 
 
-def plan(model: Any, inputs: object, arguments: Mapping[str, Any]) -> Plan:
+def plan(model: Any, inputs: object, arguments: Mapping[str, Any]) -> GenerationPlan:
     given = dict(arguments)
     if inputs is not None and given.get("input_ids") is not None:
         raise refusal("generate() got both inputs and input_ids. Give one")
@@ -78,7 +78,7 @@ def plan(model: Any, inputs: object, arguments: Mapping[str, Any]) -> Plan:
         request.prompts.add(token_ids=tokens, attention_mask=real)
     _set_lengths(request, settings, length_is_set, prompts.shape[1], model)
     check_request(request)
-    return Plan(request, prompts, _criteria(criteria, settings, tokenizer))
+    return GenerationPlan(request, prompts, _criteria(criteria, settings, tokenizer))
 
 
 def _merge(model: Any, config: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -1,1 +1,1 @@
-"""`tpu.analyze()` and `tpu.profile()`."""
+"""`tpu.analyze()` turns a program into costs and tips, and `tpu.profile()` calls into a trace."""

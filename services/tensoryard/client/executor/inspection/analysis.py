@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 
 import torch
@@ -13,20 +13,25 @@ from tensoryard.client.executor import display
 from tensoryard.client.executor.inspection import tips
 from tensoryard.client.executor.inspection.footprint import footprint
 from tensoryard.client.executor.inspection.tips import Tip
-from tensoryard.client.executor.session import Session
+from tensoryard.client.executor.session import ClientSession
 from tensoryard.errors import Error, Reason
 from tensoryard.sizes import format_size
 from tensoryard.tracing import functions
-from tensoryard.tracing.export import Exported
+from tensoryard.tracing.export import ExportOptions, export
 from tensoryard.tracing.guards import fingerprint
 from tensoryard.tracing.signature import Signature
 
 
 @dataclass(frozen=True, repr=False)
 class Analysis:
-    """What one call of a model would cost on an executor. Shared memory counts once.
+    """What `tpu.analyze()` returns: the cost of one call. Memory that is shared counts once.
 
     Attributes:
+        name: The name of the model's class, or of the function.
+        parameters: How many numbers the model's parameters hold.
+        trainable_parameters: How many of those require a gradient.
+        parameter_bytes: The size of the parameters.
+        buffer_bytes: The size of the buffers.
         flops: XLA's count for the call, on one device. None if it does not compile.
         peak_bytes: XLA's estimate for one device: weights, inputs, outputs and scratch memory.
         budget_bytes: What the executor has for that.
@@ -51,7 +56,7 @@ class Analysis:
     _advise: Callable[[str], list[Tip]] = field(compare=False)
 
     def tips_for(self, hardware: str) -> list[Tip]:
-        """The tips for other hardware: "gpu", "tpu", or a kind of TPU such as "TPU v6e"."""
+        """Returns the tips for other hardware: "gpu", "tpu", or a kind such as "TPU v6e"."""
         return self._advise(hardware)
 
     def __repr__(self) -> str:
@@ -59,19 +64,12 @@ class Analysis:
         return "\n".join([self.name, *(f"  {name:<13}{value}" for name, value in rows)])
 
     def _repr_html_(self) -> str:
-        def row(tag: str, *cells: str) -> str:
-            return "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in cells)
-
-        rows = [
-            row(
-                "td",
-                *map(escape, (tip.where, tip.problem, tip.fix)),
-                f'<a href="{escape(tip.source)}">source</a>',
-            )
-            for tip in self.tips
-        ]
-        head = row("th", "layer", "problem", "fix", "")
-        advice = f"<table><tr>{'</tr><tr>'.join([head, *rows])}</tr></table>" if rows else ""
+        rows = [display.row(("th", cell) for cell in ("layer", "problem", "fix", ""))]
+        for tip in self.tips:
+            link = f'<a href="{escape(tip.source)}">source</a>'
+            cells = *map(escape, (tip.where, tip.problem, tip.fix)), link
+            rows.append(display.row(("td", cell) for cell in cells))
+        advice = f"<table>{''.join(rows)}</table>" if self.tips else ""
         return display.table(self.name, self._rows()) + advice
 
     def _rows(self) -> list[tuple[str, str]]:
@@ -96,17 +94,16 @@ class Analysis:
 def analyze(
     model: torch.nn.Module,
     call: Signature,
-    export: Callable[..., Exported],
-    ops: frozenset[str],
+    options: ExportOptions,
     calls: Sequence[Signature],
-    session: Session,
+    session: ClientSession,
     hardware: str,
 ) -> Analysis:
     """`calls` are those that the model has had already."""
     fingerprint.take(model)  # refuses what `load` would
     program, costs, refused = Program(), None, {}
     try:
-        program = export(model, call).program
+        program = export(model, call, options).program
         request = pb.AnalyzeProgramRequest(program=program)
         costs = session.channel.call(request, pb.AnalyzeProgramResponse)
     except Error as error:
@@ -115,7 +112,7 @@ def analyze(
     # For the tips, trace as if those ops could run. One that comes with a cause would fail again.
     if not program.nodes and refused and not any(" " in op for op in refused):
         with suppress(Error):
-            program = export(model, call, ops=ops.union(refused)).program
+            program = export(model, call, replace(options, ops=options.ops | set(refused))).program
     name = functions.name_of(model)
     recompiles = tips.for_calls(name, functions.entry_point(model), calls)
 

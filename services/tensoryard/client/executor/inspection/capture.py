@@ -14,7 +14,7 @@ from typing import Self
 from tensoryard.api.executor.v1 import inspection_pb2 as pb
 from tensoryard.api.profiles.v1.profile_converter_pb2 import Summary, Trace
 from tensoryard.client.executor import display
-from tensoryard.client.executor.session import Session
+from tensoryard.client.executor.session import ClientSession
 from tensoryard.client.profiles.client import ProfilesClient, ToolData
 from tensoryard.client.profiles.report import Report
 from tensoryard.errors import Error, FailedPrecondition, Reason
@@ -29,13 +29,13 @@ _JAX_SCOPE = re.compile(
 
 
 class Profile:
-    """The calls that an executor ran for you inside a `with` block.
+    """What `tpu.profile()` returns: a trace of your calls inside its `with` block.
 
     Attributes:
-        steps: How many were captured.
+        steps: How many calls were captured.
     """
 
-    def __init__(self, session: Session, converter: ProfilesClient | str | None) -> None:
+    def __init__(self, session: ClientSession, converter: ProfilesClient | str | None) -> None:
         self.steps = 0
         self._session, self._converter = session, converter
         self._capture_id = ""
@@ -77,19 +77,19 @@ class Profile:
         return self._trace
 
     def summary(self, top: int = 10) -> Summary:
-        """Step times, and the `top` longest ops."""
+        """Returns the step times, and the `top` longest ops."""
         return self.converter.summary(self.trace, top)
 
     def report(self) -> Report:
-        """The converter's full report, which shows in Jupyter and can be saved as a page."""
+        """Returns the full report, which shows in Jupyter and can be saved as a page."""
         return self.converter.report(self.trace)
 
     def convert(self, tool: str, *, module: str | None = None) -> ToolData:
-        """The data of one of XProf's tools, such as "framework_op_stats" or "trace_viewer"."""
+        """Returns the data of an XProf tool, such as "framework_op_stats" or "trace_viewer"."""
         return self.converter.convert(self.trace, tool, module=module)
 
     def modules(self) -> dict[str, float]:
-        """The seconds spent in each submodule's own ops, over all steps, longest first."""
+        """Returns the seconds in each submodule's own ops, over all steps, longest first."""
         table = self.convert("framework_op_stats").json()[-1]  # the one without idle time
         columns = [column["id"] for column in table["cols"]]
         rows = [

@@ -10,6 +10,8 @@ from tensoryard.program import tensors
 
 
 class Footprint(NamedTuple):
+    """The size of some tensors, as an `Analysis` reports it."""
+
     elements: int
     size_bytes: int
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensoryard.api.executor.v1 import program_pb2 as pb
+from tensoryard.program.graph import operands
 
 # For each op, the position of its first factor. The second follows it.
 _FACTORS = {
@@ -15,7 +16,7 @@ _FACTORS = {
 
 @dataclass(frozen=True)
 class Product:
-    """One product.
+    """A matrix product or a convolution in a program. `tips` judges its sizes.
 
     Attributes:
         inputs: The features or channels that it sums over, within one group.
@@ -81,12 +82,6 @@ def products(graph: pb.Program | pb.Graph, weights: Sequence[pb.Weight]) -> Iter
 
 def _kind(node: pb.Node) -> str:
     return node.op.split(".")[1]
-
-
-def operands(node: pb.Node) -> list[str]:
-    arguments = (*node.args, *node.kwargs.values())
-    items = (item for argument in arguments for item in (argument, *argument.list.items))
-    return [item.tensor.name for item in items if item.HasField("tensor")]
 
 
 def _sizes(

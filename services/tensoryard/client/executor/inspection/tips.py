@@ -10,9 +10,9 @@ from typing import Any
 from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.client.executor.inspection import layers
 from tensoryard.client.executor.inspection.layers import Product
-from tensoryard.errors import InvalidArgument, Reason
 from tensoryard.program import validate
 from tensoryard.tracing import internals
+from tensoryard.tracing.refusals import bad_request
 from tensoryard.tracing.signature import Signature, Slot
 
 _TPU_GUIDE = "https://jax-ml.github.io/scaling-book/tpus/"
@@ -31,7 +31,7 @@ _LAYERS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Tip:
-    """One thing to change.
+    """A `problem` that `tpu.analyze()` found in a model, and its `fix`.
 
     Attributes:
         kind: "tpu_tiles", "tensor_cores", "float32", "float64", "depthwise" or "recompiles".
@@ -58,9 +58,7 @@ def for_program(program: pb.Program, hardware: str) -> list[Tip]:
     """`hardware` is "gpu", "tpu", "cpu" for both, or a kind of TPU such as "TPU v6 lite"."""
     kind = re.fullmatch(r"[cg]pu|tpu\W*v?(\d*).*", hardware, re.IGNORECASE)
     if kind is None:
-        raise InvalidArgument(
-            Reason.BAD_REQUEST, f"There are no tips for {hardware!r}. Try 'gpu' or 'TPU v6e'."
-        )
+        raise bad_request(f"There are no tips for {hardware!r}. Try 'gpu' or 'TPU v6e'.")
     found = [product for product in layers.products(program, program.weights) if product.flops]
     platform, tips = hardware[:3].lower(), list[Tip]()
     if platform != "gpu":

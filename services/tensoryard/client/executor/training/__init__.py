@@ -1,1 +1,1 @@
-"""`tpu.trainer()`, its steps and its snapshots."""
+"""`tpu.trainer()`: batches go to the executor, and losses, weights and snapshots come back."""

@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 class OpenTrainers:
-    """The trainers that a `Session` has on the executor, by id. It outlives them and the session.
+    """The ids of a `ClientSession`'s trainers, kept so that each is closed even after it is gone.
 
     Attributes:
         expendable: Those that need no autosave: their values are in the local model too, or the

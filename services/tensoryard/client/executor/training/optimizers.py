@@ -17,7 +17,7 @@ _FLAGS = ("maximize", "nesterov", "amsgrad", "decoupled_weight_decay")
 
 
 class LocalOptimizer:
-    """Reads the optimizer anew on each step, which is how schedulers take effect."""
+    """The user's optimizer, which a `Trainer` reads on each step so that schedulers take effect."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
         # A subclass may have any other `step`.

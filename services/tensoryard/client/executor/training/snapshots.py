@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from tensoryard.api.executor.v1 import training_pb2 as pb
-from tensoryard.client.executor.session import Session
-from tensoryard.errors import FailedPrecondition, InvalidArgument, Reason
+from tensoryard.client.executor.session import ClientSession
+from tensoryard.errors import FailedPrecondition, Reason
 from tensoryard.tracing.patterns import named_tensors
+from tensoryard.tracing.refusals import bad_request
 
 if TYPE_CHECKING:
     import torch
@@ -17,9 +18,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A trainer's weights, optimizer state, seed and step, on the executor's disk.
+    """Describes a trainer's weights, optimizer state, seed and step, on the executor's disk.
 
     Attributes:
+        name: What `restore`, `download_snapshot` and `delete_snapshot` take.
+        step: How many batches the trainer had trained on.
+        created: When it was saved, in UTC.
+        size_bytes: Its size on disk.
         extra: What was given to `Trainer.snapshot`. A listing leaves it out.
         damage: Why it cannot be read, if a listing found that it cannot.
     """
@@ -52,15 +57,14 @@ def to_notes(**notes: object) -> str:
             return text
     except (TypeError, ValueError):
         pass
-    raise InvalidArgument(
-        Reason.BAD_REQUEST,
+    raise bad_request(
         "extra would not come back from JSON as it is. Use numbers, strings, None, lists, and "
-        "dicts with string keys.",
+        "dicts with string keys."
     )
 
 
 def read_state(
-    session: Session, request: pb.ReadStateRequest, timeout: float | None
+    session: ClientSession, request: pb.ReadStateRequest, timeout: float | None
 ) -> tuple[pb.Snapshot, dict[str, "torch.Tensor"]]:
     """A state's description, and its tensors under all their names."""
     from tensoryard.program import tensors

@@ -1,7 +1,8 @@
-"""A model's traced training steps, bound to a trainer's state."""
+"""Binds an exported training step to a trainer's state, and sends it so that it applies once."""
 
 import itertools
-from collections.abc import Mapping
+import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,26 +10,28 @@ import torch
 
 from tensoryard.api.executor.v1 import training_pb2 as pb
 from tensoryard.api.executor.v1.program_pb2 import Weight
-from tensoryard.errors import InvalidArgument, Reason
+from tensoryard.client.executor.remote_tensor import RemoteTensor
+from tensoryard.client.executor.sender import Sender, Value
+from tensoryard.errors import Error, Reason
 from tensoryard.program import tensors
+from tensoryard.program.graph import GRAD
 from tensoryard.tracing import gradients, recording
-from tensoryard.tracing.export import Exported
+from tensoryard.tracing.export import CachedProgram, Exported
 from tensoryard.tracing.patterns import named_tensors
+from tensoryard.tracing.refusals import bad_request
 from tensoryard.tracing.signature import caches
 
 
-@dataclass
-class Step:
-    """`id` is empty until the trainer has it."""
+@dataclass(eq=False, kw_only=True)
+class BoundStep(CachedProgram):
+    """A `Trainer`'s exported step. `message` says which of its tensors are the trainer's state."""
 
-    exported: Exported
     message: pb.TrainingStep
-    id: str = ""
 
     @classmethod
     def of(
         cls, exported: Exported, names: Mapping[str, str], given: object, **settings: Any
-    ) -> "Step":
+    ) -> "BoundStep":
         """`names` has the trainer's name for each name of a parameter or buffer."""
         program, paths = exported.program, exported.paths
         message = pb.TrainingStep(program=program, **settings)
@@ -38,23 +41,22 @@ class Step:
         for output, position in enumerate(exported.updates):
             if name := message.bindings.get(program.inputs[position].name):
                 message.updated[output] = name
-        if any(node.op == gradients.GRAD for node in program.nodes):
+        if any(node.op == GRAD for node in program.nodes):
             positions = range(len(exported.updates), len(program.outputs))
-            for name, output in exported.result.fill(positions, caches(given))[0][
-                "gradients"
-            ].items():
+            result = exported.result.fill(positions, caches(given))[0]
+            for name, output in result["gradients"].items():
                 if f"model.{name}" in message.updated.values():
                     raise gradients.unsupported(f"changes {name}, which is trained. Freeze it")
                 message.gradients[output] = name
-        return cls(exported, message)
+        return cls(exported, message=message)
 
     def unbound(self, inputs: list[Any]) -> list[Any]:
-        """Those of the program's inputs that a call has to send."""
+        """The inputs that a call has to send, because the trainer does not hold them."""
         items, bound = self.exported.program.inputs, self.message.bindings
         return [x for x, item in zip(inputs, items, strict=True) if item.name not in bound]
 
     def finish(self, inputs: list[torch.Tensor], returned: list[Any], given: object) -> Any:
-        """What was traced, with a blank for each output that stayed in the trainer."""
+        """As `Exported.finish`, with a blank for each output that stayed in the trainer."""
         message, blank, rest, inputs = self.message, torch.empty(0), iter(returned), list(inputs)
         for output in message.updated:
             inputs[self.exported.updates[output]] = blank
@@ -63,6 +65,62 @@ class Step:
             for position in range(len(message.program.outputs))
         ]
         return self.exported.finish(inputs, outputs, given)
+
+
+class StepSequence:
+    """Sends a `Trainer`'s steps in order. `progress` is where it was last known to stand."""
+
+    def __init__(self, trainer_id: str, start: pb.Progress) -> None:
+        self.trainer_id, self.progress = trainer_id, start
+        self._unanswered: dict[str, str] = {}  # the last call's id by its contents, if it is open
+
+    def run(
+        self,
+        step: BoundStep,
+        groups: Sequence[pb.ParameterGroup],
+        inputs: Sequence[Value],
+        sender: Sender,
+    ) -> tuple[pb.RunStepResponse, list[Value]]:
+        """Runs a step. A repeat of a call that got no answer goes under that call's id."""
+        request_id = self._unanswered.get(_contents(step, inputs)) if self._unanswered else None
+        request_id = request_id or uuid.uuid4().hex
+
+        def store(_: CachedProgram) -> str:
+            request = pb.LoadStepRequest(
+                session_id=sender.session.id, trainer_id=self.trainer_id, step=step.message
+            )
+            return sender.call(request, pb.LoadStepResponse).step_id
+
+        def use(step_id: str) -> tuple[pb.RunStepResponse, list[Value]]:
+            request = pb.RunStepRequest(
+                request_id=request_id,
+                trainer_id=self.trainer_id,
+                step_id=step_id,
+                sequence=self.progress.sequence,
+                groups=groups,
+            )
+            return sender.exchange(request, pb.RunStepResponse, inputs)
+
+        try:
+            try:
+                reply, outputs = sender.deliver(use, [step], store)
+            except Error as error:
+                if error.reason != Reason.OUT_OF_SEQUENCE:  # which says that a lost call applied
+                    raise
+                sequence, count = (int(error.metadata[key]) for key in ("sequence", "step"))
+                self.progress = pb.Progress(sequence=sequence, step=count)
+                reply, outputs = sender.deliver(use, [step], store)
+        except BaseException:
+            self._unanswered = {_contents(step, inputs): request_id}
+            raise
+        self.progress, self._unanswered = reply.progress, {}
+        return reply, outputs
+
+
+def _contents(step: BoundStep, inputs: Sequence[Value]) -> str:
+    """A text that is the same for a call and its repeat."""
+    parts = [x.handle if isinstance(x, RemoteTensor) else tensors.digest(x) for x in inputs]
+    return repr((id(step), parts))
 
 
 def state_of(model: torch.nn.Module) -> list[tuple[pb.StateTensor, torch.Tensor]]:
@@ -94,9 +152,8 @@ def rematerialized(model: torch.nn.Module, remat: Any) -> tuple[str, ...]:
         return tuple(recording.choose(model, remat)) if remat else ()
     if blocks := _blocks(model):
         return tuple(blocks)
-    raise InvalidArgument(
-        Reason.BAD_REQUEST,
-        "remat=True found no ModuleList or Sequential. Give it the names or types of submodules.",
+    raise bad_request(
+        "remat=True found no ModuleList or Sequential. Give it the names or types of submodules."
     )
 
 
