@@ -53,8 +53,7 @@ def open_service(
         checkpoints.load()  # Even without the flag, what was paused must be resumable.
         keep_time = partial(_keep_time, roster, preparations)
         stack.enter_context(Sweeper("clock", keep_time, min(stuck_seconds / 5, 1.0)))
-        lock = partial(coordinator.locks.holding, check=lambda: None)
-        coordinator.journal.recover(lock, stuck_seconds)
+        coordinator.journal.recover(coordinator.locks, stuck_seconds)
         prometheus_client.REGISTRY.register(NodeCollector(roster, devices))
         time.sleep(_REATTACH_SECONDS)
         servicer = AgentServicer(roster, devices, coordinator, preparations, checkpoints)

@@ -36,17 +36,6 @@ _VIEW_CAVEAT = (
     "input pages miss host and data loader time: `profile summary` has those."
 )
 
-Server = Annotated[
-    str | None,
-    flag(
-        "--address",
-        f"The converter. Default: a private one to read files, else {_DEFAULT_ADDRESS}.",
-        envvar="TENSORYARD_PROFILES",
-    ),
-]
-Timeout = Annotated[
-    float | None, flag("--timeout", "Give up on a call after these seconds.", min=0)
-]
 TraceOrFiles = Annotated[
     list[str],
     typer.Argument(metavar="TRACE...", help="A trace id, files, a log directory or an archive."),
@@ -57,6 +46,40 @@ Start = Annotated[float | None, flag("--start-ms", "Where the timeline starts.")
 End = Annotated[float | None, flag("--end-ms", "Where the timeline ends.")]
 Encoding = enum.StrEnum("Encoding", ["rows", "csv"])
 Grouping = enum.StrEnum("Grouping", ["program", "category", "provenance"])
+
+
+@dataclass(frozen=True)
+class ServerChoice(CredentialFlags):
+    """The flags with which every `profile` command reaches a converter."""
+
+    address: Annotated[
+        str | None,
+        flag(
+            "--address",
+            f"The converter. Default: a private one to read files, else {_DEFAULT_ADDRESS}.",
+            envvar="TENSORYARD_PROFILES",
+        ),
+    ] = None
+    timeout: Annotated[
+        float | None, flag("--timeout", "Give up on a call after these seconds.", min=0)
+    ] = None
+
+    def connect(self, stored: bool = True) -> "ProfilesClient":
+        """A private converter will do unless the command is about `stored` traces."""
+        from tensoryard.client.profiles.client import ProfilesClient
+
+        warnings.simplefilter("ignore", ProfileWarning)  # Each command prints them its own way.
+        address = self.address or (_DEFAULT_ADDRESS if stored else None)
+        return ProfilesClient(address, **self.as_keywords())
+
+    @contextmanager
+    def open_trace(self, words: Sequence[str]) -> Iterator[tuple["ProfilesClient", str]]:
+        """A client and a trace id, once any files are uploaded."""
+        with self.connect(stored=_is_id(words)) as client:
+            yield client, self.resolve(client, words)
+
+    def resolve(self, client: "ProfilesClient", words: Sequence[str]) -> str:
+        return words[0] if _is_id(words) else client.upload(*words, timeout=self.timeout).trace_id
 
 
 @dataclass(frozen=True)
@@ -90,14 +113,12 @@ class ConvertFlags:
 @with_flag_groups
 def upload(
     files: Annotated[list[Path], typer.Argument(help="One profile's files or log directory.")],
-    credentials: CredentialFlags,
-    address: Server = None,
-    timeout: Timeout = None,
+    server: ServerChoice,
     as_json: AsJson = False,
 ) -> None:
     """Store a trace on a running converter, and print its id."""
-    with _connect(address or _DEFAULT_ADDRESS, credentials) as client:
-        trace = client.upload(*files, timeout=timeout)
+    with server.connect() as client:
+        trace = client.upload(*files, timeout=server.timeout)
     if as_json:
         print_json(trace)
     else:
@@ -106,17 +127,12 @@ def upload(
 
 @app.command("list")
 @with_flag_groups
-def list_traces(
-    credentials: CredentialFlags,
-    address: Server = None,
-    timeout: Timeout = None,
-    as_json: AsJson = False,
-) -> None:
+def list_traces(server: ServerChoice, as_json: AsJson = False) -> None:
     """List your stored traces, newest first."""
     from tensoryard.api.profiles.v1 import profile_converter_pb2 as pb
 
-    with _connect(address or _DEFAULT_ADDRESS, credentials) as client:
-        traces = client.list(timeout=timeout)
+    with server.connect() as client:
+        traces = client.list(timeout=server.timeout)
     if as_json:
         print_json(pb.ListTracesResponse(traces=traces))
         return
@@ -138,16 +154,10 @@ def list_traces(
 
 @app.command()
 @with_flag_groups
-def tools(
-    trace: TraceOrFiles,
-    credentials: CredentialFlags,
-    address: Server = None,
-    timeout: Timeout = None,
-    as_json: AsJson = False,
-) -> None:
+def tools(trace: TraceOrFiles, server: ServerChoice, as_json: AsJson = False) -> None:
     """List the tools that have data for a trace, and its HLO modules."""
-    with _open_trace(trace, address, credentials, timeout) as (client, trace_id):
-        offered = client.tools(trace_id, timeout=timeout)
+    with server.open_trace(trace) as (client, trace_id):
+        offered = client.tools(trace_id, timeout=server.timeout)
     if as_json:
         print_json(offered)
     else:
@@ -162,15 +172,13 @@ def tools(
 def convert(
     trace: TraceOrFiles,
     options: ConvertFlags,
-    credentials: CredentialFlags,
+    server: ServerChoice,
     tool: Annotated[str, flag("--tool", "A name from `profile tools`.", "-t")],
     output: Annotated[Path | None, flag("--output", "Write here, not to stdout.", "-o")] = None,
-    address: Server = None,
-    timeout: Timeout = None,
 ) -> None:
     """Write one tool's data: XProf's, a table as JSON rows or CSV, or a trace for Perfetto."""
-    with _open_trace(trace, address, credentials, timeout) as (client, trace_id):
-        result = client.convert(trace_id, tool, timeout=timeout, **vars(options))
+    with server.open_trace(trace) as (client, trace_id):
+        result = client.convert(trace_id, tool, timeout=server.timeout, **vars(options))
     warn(result.warnings)
     if output:
         _write(output, result.data)
@@ -183,16 +191,11 @@ def convert(
 @app.command()
 @with_flag_groups
 def summary(
-    trace: TraceOrFiles,
-    credentials: CredentialFlags,
-    top: Top = 10,
-    address: Server = None,
-    timeout: Timeout = None,
-    as_json: AsJson = False,
+    trace: TraceOrFiles, server: ServerChoice, top: Top = 10, as_json: AsJson = False
 ) -> None:
     """Say where the time goes: a verdict, step times, and the top kernels and ops."""
-    with _open_trace(trace, address, credentials, timeout) as (client, trace_id):
-        result = client.summary(trace_id, top, timeout=timeout)
+    with server.open_trace(trace) as (client, trace_id):
+        result = client.summary(trace_id, top, timeout=server.timeout)
     if as_json:
         print_json(result)
         warn(result.warnings)
@@ -204,18 +207,20 @@ def summary(
 @with_flag_groups
 def report(
     trace: TraceOrFiles,
-    credentials: CredentialFlags,
+    server: ServerChoice,
     output: Annotated[Path, flag("--output", "The file to write.", "-o")] = Path("report.html"),
     file_index: FileIndex = None,
     start_ms: Start = None,
     end_ms: End = None,
-    address: Server = None,
-    timeout: Timeout = None,
 ) -> None:
     """Write one HTML file that works offline: steps, tables, memory and a timeline."""
-    with _open_trace(trace, address, credentials, timeout) as (client, trace_id):
+    with server.open_trace(trace) as (client, trace_id):
         page = client.report(
-            trace_id, file_index=file_index, start_ms=start_ms, end_ms=end_ms, timeout=timeout
+            trace_id,
+            file_index=file_index,
+            start_ms=start_ms,
+            end_ms=end_ms,
+            timeout=server.timeout,
         )
     _write(output, page.html.encode())
     print(output)
@@ -227,7 +232,7 @@ def report(
 def diff(
     before: Annotated[str, typer.Argument(help="A trace id, a file or a log directory.")],
     after: Annotated[str, typer.Argument(help="Likewise.")],
-    credentials: CredentialFlags,
+    server: ServerChoice,
     fail_above: Annotated[
         float | None,
         flag(
@@ -238,17 +243,14 @@ def diff(
         ),
     ] = None,
     top: Top = 10,
-    address: Server = None,
-    timeout: Timeout = None,
     as_json: AsJson = False,
 ) -> None:
     """Rank what got slower from one trace to another."""
     if fail_above is not None and math.isnan(fail_above):
         raise typer.BadParameter("Give a number.", param_hint="--fail-above")
-    stored = _is_id([before]) or _is_id([after])
-    with _connect(address or (_DEFAULT_ADDRESS if stored else None), credentials) as client:
-        old, new = (_resolve(client, [word], timeout) for word in (before, after))
-        result = client.diff(old, new, timeout=timeout)
+    with server.connect(stored=_is_id([before]) or _is_id([after])) as client:
+        old, new = (server.resolve(client, [word]) for word in (before, after))
+        result = client.diff(old, new, timeout=server.timeout)
     if as_json:
         print(json.dumps(result, default=_as_json, indent=2))
         warn(result.warnings)
@@ -264,7 +266,7 @@ def diff(
 @with_flag_groups
 def view(
     trace: TraceOrFiles,
-    credentials: CredentialFlags,
+    server: ServerChoice,
     port: Annotated[
         int,
         flag(
@@ -274,8 +276,6 @@ def view(
     browser: Annotated[
         bool, flag("--browser/--no-browser", "Open a browser.", envvar="TENSORYARD_BROWSER")
     ] = True,
-    address: Server = None,
-    timeout: Timeout = None,
 ) -> None:
     """Open XProf's own pages on either kind of trace, until Ctrl-C."""
     import webbrowser
@@ -285,22 +285,24 @@ def view(
     extras.require("profiles")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        with _open_trace(trace, address, credentials, timeout) as (client, trace_id):
-            stored = client.get(trace_id, timeout=timeout)
+        with server.open_trace(trace) as (client, trace_id):
+            stored = client.get(trace_id, timeout=server.timeout)
 
             def hosts() -> Iterator[tuple[str, bytes]]:
                 for index, file in enumerate(stored.files):
-                    xspace = client.convert(stored, "xspace", file_index=index, timeout=timeout)
+                    xspace = client.convert(
+                        stored, "xspace", file_index=index, timeout=server.timeout
+                    )
                     warn(xspace.warnings)
                     yield file.name, xspace.data
 
-            url, server = stack.enter_context(serving(hosts(), port))
+            url, xprof = stack.enter_context(serving(hosts(), port))
         if stored.format == stored.FORMAT_KINETO:
             warn([_VIEW_CAVEAT])
         print(f"XProf is at {url} until Ctrl-C.", flush=True)
         if browser:
             webbrowser.open(url)
-        if server.wait() not in (0, -signal.SIGINT):
+        if xprof.wait() not in (0, -signal.SIGINT):
             raise Internal(Reason.CONVERSION_FAILED, "XProf crashed. Try `profile report`.")
 
 
@@ -308,34 +310,12 @@ def view(
 @with_flag_groups
 def delete(
     trace_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Stored traces.")],
-    credentials: CredentialFlags,
-    address: Server = None,
-    timeout: Timeout = None,
+    server: ServerChoice,
 ) -> None:
     """Remove stored traces and everything made from them."""
-    with _connect(address or _DEFAULT_ADDRESS, credentials) as client:
+    with server.connect() as client:
         for trace_id in trace_ids:
-            client.delete(trace_id, timeout=timeout)
-
-
-def _connect(address: str | None, credentials: CredentialFlags) -> "ProfilesClient":
-    from tensoryard.client.profiles.client import ProfilesClient
-
-    warnings.simplefilter("ignore", ProfileWarning)  # Each command prints them its own way.
-    return ProfilesClient(address, **credentials.as_keywords())
-
-
-@contextmanager
-def _open_trace(
-    words: Sequence[str], address: str | None, credentials: CredentialFlags, timeout: float | None
-) -> Iterator[tuple["ProfilesClient", str]]:
-    """A client and a trace id, once any files are uploaded."""
-    with _connect(address or (_DEFAULT_ADDRESS if _is_id(words) else None), credentials) as client:
-        yield client, _resolve(client, words, timeout)
-
-
-def _resolve(client: "ProfilesClient", words: Sequence[str], timeout: float | None) -> str:
-    return words[0] if _is_id(words) else client.upload(*words, timeout=timeout).trace_id
+            client.delete(trace_id, timeout=server.timeout)
 
 
 def _is_id(words: Sequence[str]) -> bool:

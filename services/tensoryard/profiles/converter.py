@@ -51,7 +51,7 @@ class Converter:
         """The trace if it is stored, or else how much of each file has arrived."""
         sniff.check_count(len(digests))
         owner, trace_id = self.owner(call), trace_id_of(map(check_digest, digests))
-        with self.catalog.holding(owner, trace_id, call):
+        with self.catalog.holding(owner, trace_id, call.check):
             manifest = self.catalog.renew(owner, trace_id)
         return manifest or [self._drafts.received(owner, digest) for digest in digests]
 
@@ -63,7 +63,7 @@ class Converter:
         """Reads every file through, and only then keeps them."""
         sources = intake.finish()
         owner, trace_id = intake.owner, trace_id_of(source.digest for source in sources)
-        with self.catalog.holding(owner, trace_id, call), self._job_folder() as folder:
+        with self.catalog.holding(owner, trace_id, call.check), self._job_folder() as folder:
             if manifest := self.catalog.renew(owner, trace_id):
                 return manifest
             if not self.catalog.is_remote:

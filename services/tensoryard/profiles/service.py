@@ -48,10 +48,9 @@ def open_service(
         converter = Converter(directory, catalog, pool, disk_cache_bytes)
         converter.sweep()
         seconds = min(_SWEEP_SECONDS, retention_seconds or _SWEEP_SECONDS)
+        servicer = _ConverterServicer(converter)
         with Sweeper("traces", converter.sweep, seconds):
-            yield Service(
-                pb.DESCRIPTOR.services_by_name["ProfileConverter"], _ConverterServicer(converter)
-            )
+            yield Service(pb.DESCRIPTOR.services_by_name["ProfileConverter"], servicer)
 
 
 class _ConverterServicer:

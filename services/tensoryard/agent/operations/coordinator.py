@@ -5,8 +5,7 @@ have parked, so a slow drain delays nobody else.
 """
 
 import math
-import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
@@ -19,6 +18,7 @@ from tensoryard.api.memory.v1.memory_agent_pb2 import Result, Selector, Target
 from tensoryard.errors import Error, InvalidArgument, Reason
 from tensoryard.link import protocol
 from tensoryard.rpc.call import CancelCheck
+from tensoryard.store.locks import Locks
 
 MAX_SECONDS = 86_400
 MAX_TAGS = 256
@@ -59,28 +59,6 @@ class Order:
             if_generation=target.if_generation,
             request_key=self.key,
         )
-
-
-class Locks:
-    """`Coordinator`'s locks by name. A set is taken whole or not at all, so none can deadlock."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._held: set[str] = set()
-
-    @contextmanager
-    def holding(self, keys: Collection[str], check: CancelCheck) -> Iterator[None]:
-        with self._changed:
-            while not self._held.isdisjoint(keys):
-                self._changed.wait(0.05)
-                check()  # also when the turn has come: the caller may have just given up
-            self._held.update(keys)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._held.difference_update(keys)
-                self._changed.notify_all()
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from tensoryard.api.memory.v1.link_pb2 import Begin
 from tensoryard.errors import Error
 from tensoryard.store import atomic
 from tensoryard.store.directory import DataDirectory
+from tensoryard.store.locks import Locks
 
 _log = logging.getLogger(__name__)
 
@@ -63,9 +64,7 @@ class Journal:
         finally:
             atomic.remove(path)
 
-    def recover(
-        self, lock: Callable[[list[str]], AbstractContextManager[None]], patience_seconds: float
-    ) -> None:
+    def recover(self, locks: Locks, patience_seconds: float) -> None:
         """Returns at once, with the workloads concerned locked until they are dealt with."""
         for path in sorted(self._folder.glob("*.json")):
             entries = [
@@ -78,7 +77,7 @@ class Journal:
             ]
             held = ExitStack()
             ids = [workload_id for entry in entries for workload_id in entry.processes]
-            held.enter_context(lock(ids))
+            held.enter_context(locks.holding(ids))
             arguments = (path, entries, held, patience_seconds)
             threading.Thread(target=self._recover, args=arguments, daemon=True).start()
 

@@ -11,7 +11,7 @@ import re
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,9 +27,10 @@ from tensoryard.errors import (
     ResourceExhausted,
 )
 from tensoryard.profiles.jobs.job import Checked
-from tensoryard.rpc.call import Call
+from tensoryard.rpc.call import Call, CancelCheck
 from tensoryard.sizes import format_size
 from tensoryard.store.blobs import Blob, Blobs
+from tensoryard.store.locks import Locks
 from tensoryard.tracefiles import Format
 
 _log = logging.getLogger(__name__)
@@ -98,8 +99,7 @@ class Catalog:
 
     def __init__(self, blobs: Blobs, policy: Policy) -> None:
         self._blobs, self._policy = blobs, policy
-        self._changed = threading.Condition()
-        self._held: set[tuple[str, str]] = set()
+        self._lock, self._traces_in_use = threading.RLock(), Locks()
         self._stored = Counter[str]()  # bytes by owner, as last seen
         self._arriving = Counter[str]()
         _check_format(blobs)
@@ -136,20 +136,11 @@ class Catalog:
         except FileNotFoundError:
             raise _not_found(manifest.trace_id) from None
 
-    @contextlib.contextmanager
-    def holding(self, owner: str, trace_id: str, call: Call | None = None) -> Iterator[None]:
+    def holding(
+        self, owner: str, trace_id: str, check: CancelCheck = lambda: None
+    ) -> contextlib.AbstractContextManager[None]:
         """Keeps this replica's other threads from adding or deleting the trace."""
-        with self._changed:
-            while not self._changed.wait_for(lambda: (owner, trace_id) not in self._held, 0.05):
-                if call:
-                    call.check()
-            self._held.add((owner, trace_id))
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._held.remove((owner, trace_id))
-                self._changed.notify_all()
+        return self._traces_in_use.holding([_folder(owner, trace_id)], check)
 
     def renew(self, owner: str, trace_id: str) -> Manifest | None:
         """Starts a held trace's retention again. None unless all of it is there."""
@@ -171,13 +162,13 @@ class Catalog:
             self._blobs.put(f"{_folder(owner, trace_id)}/{source.digest}", Path(source.path))
         now = time.time_ns()
         manifest = self._write(Manifest(owner, trace_id, upload.format, files, now, now))
-        with self._changed:
+        with self._lock:
             self._stored[owner] += sum(file.size_bytes for file in files)
         return manifest
 
     def delete(self, owner: str, trace_id: str, request_id: str, call: Call) -> None:
         key = f"deletions/{owner}/{blake3(request_id.encode()).hexdigest()[:32]}"
-        with self.holding(owner, trace_id, call):
+        with self.holding(owner, trace_id, call.check):
             manifest = self.find(owner, trace_id)
             if request_id and (earlier := self._blobs.read_many([key])):
                 record = msgspec.json.decode(earlier[0], type=_Deletion)
@@ -203,13 +194,13 @@ class Catalog:
 
     def reserve(self, owner: str, size: int) -> None:
         """Counts bytes on their way in, until `release`."""
-        with self._changed:
+        with self._lock:
             if refusal := self._refusal(owner, size):
                 raise refusal
             self._arriving[owner] += size
 
     def release(self, owner: str, size: int) -> None:
-        with self._changed:
+        with self._lock:
             self._arriving[owner] -= size
 
     def sweep(self) -> set[tuple[str, str]]:
@@ -243,7 +234,7 @@ class Catalog:
         stored = Counter[str]()
         for (owner, _), blobs in traces.items():
             stored[owner] += _size(blobs)
-        with self._changed:
+        with self._lock:
             self._stored = stored
 
     def _refusal(self, owner: str, size: int) -> ResourceExhausted | None:
@@ -288,7 +279,7 @@ class Catalog:
         )
         for blob in sorted(blobs, key=lambda blob: not blob.key.endswith(_MANIFEST)):
             self._blobs.delete(blob.key)
-        with self._changed:
+        with self._lock:
             self._stored[owner] = max(self._stored[owner] - _size(blobs), 0)
 
 
