@@ -20,7 +20,7 @@ from tensoryard.executor.profiling.servicer import InspectionServicer
 from tensoryard.executor.programs import Programs
 from tensoryard.executor.runner import Runner
 from tensoryard.executor.servicer import ExecutorServicer
-from tensoryard.executor.state.budget import SESSIONS, TRAINERS, Budget
+from tensoryard.executor.state.budget import Budget
 from tensoryard.executor.state.sessions import Sessions
 from tensoryard.executor.state.snapshots import Snapshots
 from tensoryard.executor.state.weights import Weights
@@ -111,11 +111,9 @@ def _servicers(
     retire_idle = partial(trainers.retire_idle, idle_seconds)
     stack.enter_context(Sweeper("trainers", retire_idle, _SWEEP_SECONDS, wait=True))
 
-    metrics.HANDLE_BYTES.set_function(lambda: budget.held[SESSIONS])
     metrics.SESSIONS.set_function(sessions.count)
     metrics.DISK_BYTES.set_function(cache.used_bytes)
     metrics.TRAINERS.set_function(trainers.count)
-    metrics.TRAINER_BYTES.set_function(lambda: budget.held[TRAINERS])
     metrics.SNAPSHOT_BYTES.set_function(snapshots.used_bytes)
     return [
         ExecutorServicer(hardware, weights, programs, budget, sessions, trainers),

@@ -42,17 +42,10 @@ class Executable:
 
     def attempt(self, *arguments: Any) -> tuple[Any, Error | None]:
         """The result once it is ready, and the error of the first check that failed."""
-        try:
-            result, failure = self.compiled.call(*arguments)
-            for array in jax.tree.leaves(result):
-                array.block_until_ready()
-            number, culprit = (0, 0) if failure is None else np.asarray(failure).tolist()
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise ResourceExhausted(
-                Reason.OUT_OF_MEMORY, "The device ran out of memory. Use a smaller batch."
-            ) from None
+        result, failure = self.compiled.call(*arguments)
+        for array in jax.tree.leaves(result):
+            array.block_until_ready()
+        number, culprit = (0, 0) if failure is None else np.asarray(failure).tolist()
         return result, self.checks[number - 1].error(culprit) if number else None
 
     def serialize(self, layout: Layout) -> bytes:

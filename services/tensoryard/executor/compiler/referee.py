@@ -70,7 +70,7 @@ def _zeros(value: Any) -> Any:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         question = pickle.load(sys.stdin.buffer)  # Only the executor writes these.
         signal.alarm(_MAX_SECONDS)
         valid = False

@@ -85,6 +85,10 @@ class Budget:
         self._weight_bytes = self._working_bytes = 0
         self.held = {TRAINERS: 0, SESSIONS: 0}
         self._waiting: list[object] = []
+        metrics.RESIDENT_PROGRAMS.set_function(lambda: len(self._tenants))
+        metrics.RESIDENT_WEIGHT_BYTES.set_function(lambda: self._weight_bytes)
+        metrics.HANDLE_BYTES.set_function(lambda: self.held[SESSIONS])
+        metrics.TRAINER_BYTES.set_function(lambda: self.held[TRAINERS])
 
     def used_bytes(self) -> int:
         with self._changed:  # `_admit` counts a newcomer before it evicts.
@@ -98,9 +102,15 @@ class Budget:
     def holding(
         self, tenant: Tenant, working_bytes: int, call: Call, timings: Timings
     ) -> Iterator[list[jax.Array]]:
-        """Gives a tenant's weights on the device, with `working_bytes` reserved beside them."""
+        """Waits for room, and gives a tenant's weights, with `working_bytes` held beside them."""
         asked = time.perf_counter()
-        self._enter(tenant, working_bytes, call)
+        with self._changed:
+            self._wait_turn(
+                partial(self._admit, tenant, working_bytes),
+                lambda: self._check_run(tenant, working_bytes, self.held[SESSIONS]),
+                call,
+            )
+            self._occupy(tenant, working_bytes)
         try:
             entered = time.perf_counter()
             timings.queue_seconds += entered - asked
@@ -155,16 +165,6 @@ class Budget:
                 return False
             self._occupy(tenant, working_bytes)
             return True
-
-    def _enter(self, tenant: Tenant, working_bytes: int, call: Call) -> None:
-        """Reserves memory for one run, until `leave`. Waits while busy programs hold it."""
-        with self._changed:
-            self._wait_turn(
-                partial(self._admit, tenant, working_bytes),
-                lambda: self._check_run(tenant, working_bytes, self.held[SESSIONS]),
-                call,
-            )
-            self._occupy(tenant, working_bytes)
 
     def _wait_turn(self, admit: Callable[[], bool], check: Callable[[], None], call: Call) -> None:
         """First come, first served, or small calls could keep a large one out for ever."""
@@ -248,7 +248,6 @@ class Budget:
             if other is not tenant and not other.users:
                 self._drop(other)
                 metrics.EVICTIONS.inc()
-        self._report()
         return True
 
     def _evict_idle(self) -> bool:
@@ -269,11 +268,6 @@ class Budget:
                 del self._shares[key]
                 self._arrays.pop(key, None)
                 self._weight_bytes -= size
-        self._report()
-
-    def _report(self) -> None:
-        metrics.RESIDENT_PROGRAMS.set(len(self._tenants))
-        metrics.RESIDENT_WEIGHT_BYTES.set(self._weight_bytes)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

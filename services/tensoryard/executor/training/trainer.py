@@ -22,15 +22,11 @@ _MAX_STEPS = 64
 
 
 class TrainerState:
-    """The executor's side of a client's `Trainer`. Hold its store's lock for any use.
-
-    Attributes:
-        model: Describes its parameters and buffers, by name.
-    """
+    """The executor's side of a client's `Trainer`. Hold its store's lock for any use."""
 
     def __init__(self, model: Sequence[pb.StateTensor], record: pb.Snapshot, store: TensorStore):
         self.store, self.used_at = store, time.monotonic()
-        self.model = {tensor.weight.name: tensor.weight for tensor in model}
+        self.model = {tensor.weight.name: tensor.weight for tensor in model}  # by name
         store.record, store.aliases = record, {x.weight.name: x.aliases for x in model}
         self._steps = LRUCache[str, StepProgram](_MAX_STEPS)
         self._optimized = False  # by the last step

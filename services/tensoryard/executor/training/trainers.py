@@ -26,6 +26,7 @@ from tensoryard.executor.devices.hardware import Hardware
 from tensoryard.executor.runner import Runner
 from tensoryard.executor.state import snapshot_file
 from tensoryard.executor.state.budget import TRAINERS
+from tensoryard.executor.state.sessions import MAX_ID_LENGTH
 from tensoryard.executor.state.snapshots import Snapshots
 from tensoryard.executor.state.store import TensorStore
 from tensoryard.executor.state.weights import Weights
@@ -239,7 +240,7 @@ def _check(request: pb.CreateTrainerRequest) -> None:
         raise _bad("trainer_id is not 1 to 64 letters, digits, '-' and '_'")
     if request.optimizer not in (pb.OPTIMIZER_KIND_SGD, pb.OPTIMIZER_KIND_ADAM):
         raise _bad("optimizer is not set to a known kind")
-    validate.check_count(request.session_id, 128, "characters in session_id")
+    validate.check_count(request.session_id, MAX_ID_LENGTH, "characters in session_id")
     validate.check_count(request.state, 4 * validate.MAX_TENSORS, "tensors")
     if len({tensor.weight.name for tensor in request.state}) < len(request.state):
         raise _bad("two tensors have one name")

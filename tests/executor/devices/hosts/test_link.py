@@ -25,7 +25,7 @@ layout, platform, rows = Layout(jax.devices(), (1, 2, 1)), sys.argv[1], Partitio
 def attend(query, key):
     if platform == "gpu":  # JAX asks a card before it lowers cuDNN's, so this is only its name.
         return jax.ffi.ffi_call("__cudnn$fmhaSoftmax", jax.typeof(query))(query, key)
-    kernel, options = kernels.BY_PLATFORM[platform], problem.AttentionOptions(0.1, True)
+    kernel, options = kernels.BY_PLATFORM[platform], problem.Options(0.1, True)
     total = lambda x: kernels.attend(kernel, problem.Operands(x, key, key), options).sum()
     return jax.grad(total)(query)
 

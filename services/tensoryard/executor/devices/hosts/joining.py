@@ -23,6 +23,7 @@ from tensoryard.executor.devices.hosts import handshake
 from tensoryard.executor.devices.hosts.follower import Follower
 from tensoryard.executor.devices.hosts.leader import Followers
 from tensoryard.executor.devices.hosts.link import Link
+from tensoryard.link import frames
 from tensoryard.rpc.address import Address
 
 FindDevices = Callable[[], Sequence[Any]]
@@ -106,8 +107,7 @@ def _accept(place: Place) -> dict[int, Link]:
             admitted.put((handshake.admit(peer, place.hosts, place.secret_file), peer))
         except (OSError, Error) as error:
             _log.warning("host refused", extra={"peer": origin, "cause": str(error)})
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+            frames.hang_up(connection)
 
     links: dict[int, Link] = {}
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET

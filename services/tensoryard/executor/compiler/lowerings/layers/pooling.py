@@ -44,19 +44,14 @@ def _slide(
     return pooled
 
 
-def _max_pool(
-    rank: int,
-    ctx: Context,
-    x: Array,
-    window: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    _: bool,
-) -> Array:
-    if set(_each(dilation, rank)) != {1}:  # JAX cannot differentiate a dilated window.
-        return _max_pool_with_indices(rank, ctx, x, window, stride, padding, dilation, _)[0]
-    geometry = [_each(values, rank) for values in (window, stride or window, padding, dilation)]
+def _geometry(rank: int, window: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> Any:
+    return [_each(values, rank) for values in (window, stride or window, padding, dilation)]
+
+
+def _max_pool(rank: int, ctx: Context, x: Array, *settings: Any) -> Array:
+    geometry = _geometry(rank, *settings)
+    if set(geometry[-1]) != {1}:  # JAX cannot differentiate a dilated window.
+        return _max_pool_with_indices(rank, ctx, x, *settings)[0]
     pooled = _slide(ctx, ctx.operand(x), limits(x.dtype)[0], lax.max, *geometry)
     if not is_float(x.dtype):
         return pooled
@@ -138,17 +133,8 @@ def _best(ctx: Context, x: Array, windows: list[tuple[Array, Array]]) -> list[Ar
     return [jnp.take_along_axis(part, choice[..., None], -1)[..., 0] for part in (values, places)]
 
 
-def _max_pool_with_indices(
-    rank: int,
-    ctx: Context,
-    x: Array,
-    window: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    _: bool,
-) -> list[Array]:
-    geometry = [_each(values, rank) for values in (window, stride or window, padding, dilation)]
+def _max_pool_with_indices(rank: int, ctx: Context, x: Array, *settings: Any) -> list[Array]:
+    geometry = _geometry(rank, *settings)
     windows = [
         (jnp.arange(out)[:, None] * hop - pad + jnp.arange(width) * gap, jnp.array(True))
         for out, width, hop, pad, gap in zip(ctx.shape[-rank:], *geometry, strict=True)

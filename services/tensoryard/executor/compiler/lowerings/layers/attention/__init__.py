@@ -21,10 +21,7 @@ from tensoryard.executor.compiler.lowerings.context import (
     is_float,
 )
 from tensoryard.executor.compiler.lowerings.layers.attention import blocked, kernels
-from tensoryard.executor.compiler.lowerings.layers.attention.problem import (
-    AttentionOptions,
-    Operands,
-)
+from tensoryard.executor.compiler.lowerings.layers.attention.problem import Operands, Options
 from tensoryard.executor.compiler.lowerings.registry import lowers
 from tensoryard.executor.devices.layout import AXES, Layout
 
@@ -54,7 +51,7 @@ def _attention(
         given = given._replace(seeds=seeds)
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
     compilation = ctx.flow.compilation
-    attend = functools.partial(_attend, compilation, AttentionOptions(scale, bool(causal), dropout))
+    attend = functools.partial(_attend, compilation, Options(scale, bool(causal), dropout))
     return _on_each_device(attend, given, compilation.layout).reshape(ctx.shape)
 
 
@@ -94,7 +91,7 @@ def _operands(
     return Operands(query, key, value, mask)
 
 
-def _attend(compilation: Compilation, options: AttentionOptions, given: Operands) -> Array:
+def _attend(compilation: Compilation, options: Options, given: Operands) -> Array:
     layout = compilation.layout
     kernel = kernels.BY_PLATFORM.get(layout.platform) if compilation.use_kernels else None
     result: Array

@@ -17,10 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from tensoryard.executor.compiler.lowerings.context import working_type
-from tensoryard.executor.compiler.lowerings.layers.attention.problem import (
-    AttentionOptions,
-    Operands,
-)
+from tensoryard.executor.compiler.lowerings.layers.attention.problem import Operands, Options
 
 T = TypeVar("T")
 
@@ -86,7 +83,7 @@ def _cut(length: int, longest: int) -> _Blocks:
 class _Grid:
     """The blocks of one attention's scores, for both passes."""
 
-    def __init__(self, given: Operands, options: AttentionOptions) -> None:
+    def __init__(self, given: Operands, options: Options) -> None:
         self._given, self._options = given, options
         self.wide = np.dtype(working_type(given.query.dtype))
         self.hidden = self.wide.type(-np.inf)
@@ -161,13 +158,13 @@ class _Grid:
         return jnp.where(peak == self.hidden, self.wide.type(0), peak)
 
 
-def scores_in_a_block(given: Operands, options: AttentionOptions) -> int:
+def scores_in_a_block(given: Operands, options: Options) -> int:
     """For each head."""
     grid = _Grid(given, options)
     return grid.rows.size * grid.columns.size
 
 
-def _forward(given: Operands, options: AttentionOptions) -> tuple[Array, Array, Array]:
+def _forward(given: Operands, options: Options) -> tuple[Array, Array, Array]:
     """The result, and for each query what its scores are lowered by and its shares multiplied by.
 
     Their usual sum, the log of the total, would lose the total beside a mask of `finfo.min`.
@@ -203,7 +200,7 @@ def _forward(given: Operands, options: AttentionOptions) -> tuple[Array, Array, 
     return result, peaks, weights
 
 
-def _backward(options: AttentionOptions, saved: Any, cotangent: Array) -> tuple[Operands]:
+def _backward(options: Options, saved: Any, cotangent: Array) -> tuple[Operands]:
     given, result, peaks, weights, mask_slope = saved
     grid = _Grid(given, options)
     rows, columns, scale = grid.rows, grid.columns, grid.wide.type(options.scale)
@@ -250,11 +247,11 @@ def _backward(options: AttentionOptions, saved: Any, cotangent: Array) -> tuple[
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _attend(given: Operands, options: AttentionOptions) -> Array:
+def _attend(given: Operands, options: Options) -> Array:
     return _forward(given, options)[0]
 
 
-def _saving(marked: Any, options: AttentionOptions) -> tuple[Array, Any]:
+def _saving(marked: Any, options: Options) -> tuple[Array, Any]:
     given = jax.custom_derivatives.custom_vjp_primal_tree_values(marked)
     found = _forward(given, options)
     # A mask's gradient is as large as the mask, and seldom wanted.
@@ -267,7 +264,7 @@ _attend.defvjp(_saving, _backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnums=1)  # so that a model's equal layers are traced once
-def attend(given: Operands, options: AttentionOptions) -> Array:
+def attend(given: Operands, options: Options) -> Array:
     """[batch, heads, group, queries, value width]. No size may be 0 but the keys' width."""
     result: Array = _attend(given, options)
     return result

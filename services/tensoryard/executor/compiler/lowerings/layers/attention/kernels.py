@@ -20,10 +20,7 @@ from jax import Array
 from tensoryard.errors import first_line
 from tensoryard.executor import metrics
 from tensoryard.executor.compiler.lowerings.layers.attention import blocked
-from tensoryard.executor.compiler.lowerings.layers.attention.problem import (
-    AttentionOptions,
-    Operands,
-)
+from tensoryard.executor.compiler.lowerings.layers.attention.problem import Operands, Options
 
 _log = logging.getLogger(__name__)
 
@@ -47,9 +44,9 @@ class Kernel:
 
     name: str
     types: tuple[str, ...]
-    function: Callable[[Operands, AttentionOptions], Array]
+    function: Callable[[Operands, Options], Array]
 
-    def suits(self, given: Operands, options: AttentionOptions) -> bool:
+    def suits(self, given: Operands, options: Options) -> bool:
         query, key, value, mask, seeds = given
         queries, keys = query.shape[-2], key.shape[-2]
         rounds = jax.config.jax_default_matmul_precision == "default"  # type: ignore[attr-defined]
@@ -65,7 +62,7 @@ class Kernel:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def attend(kernel: Kernel, given: Operands, options: AttentionOptions) -> Array:
+def attend(kernel: Kernel, given: Operands, options: Options) -> Array:
     """As `blocked.attend`, for operands that suit the kernel."""
     if given.mask is None:
         return _narrowly(kernel, given, options)
@@ -87,12 +84,12 @@ def _narrow() -> Iterator[None]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 2))
-def _narrowly(kernel: Kernel, given: Operands, options: AttentionOptions) -> Array:
+def _narrowly(kernel: Kernel, given: Operands, options: Options) -> Array:
     with _narrow():
         return kernel.function(given, options)
 
 
-def _saving(kernel: Kernel, given: Operands, options: AttentionOptions) -> Any:
+def _saving(kernel: Kernel, given: Operands, options: Options) -> Any:
     def of_floats(query: Array, key: Array, value: Array) -> Array:
         return kernel.function(Operands(query, key, value, given.mask), options)
 
@@ -100,9 +97,7 @@ def _saving(kernel: Kernel, given: Operands, options: AttentionOptions) -> Any:
         return jax.vjp(of_floats, *given[:3])
 
 
-def _backward(
-    kernel: Kernel, options: AttentionOptions, pull: Any, cotangent: Array
-) -> tuple[Operands]:
+def _backward(kernel: Kernel, options: Options, pull: Any, cotangent: Array) -> tuple[Operands]:
     with _narrow():
         return (Operands(*pull(cotangent)),)
 
@@ -110,7 +105,7 @@ def _backward(
 _narrowly.defvjp(_saving, _backward)
 
 
-def splash(given: Operands, options: AttentionOptions, interpret: bool = False) -> Array:
+def splash(given: Operands, options: Options, interpret: bool = False) -> Array:
     """Pallas's splash attention, which skips the blocks that a mask hides."""
     from jax.experimental.pallas.ops.tpu import splash_attention as pallas  # slow to import
 
@@ -143,7 +138,7 @@ def splash(given: Operands, options: AttentionOptions, interpret: bool = False) 
     return result.reshape(given.query.shape)
 
 
-def fused(given: Operands, options: AttentionOptions, implementation: Any = "cudnn") -> Array:
+def fused(given: Operands, options: Options, implementation: Any = "cudnn") -> Array:
     """cuDNN's fused attention, which takes the tokens before the heads."""
     batch, heads, group, queries, width = given.query.shape
     query = given.query.reshape(batch, heads * group, queries, width)
@@ -179,7 +174,7 @@ class _Trial:
     causal: bool
 
 
-def agrees(kernel: Kernel, given: Operands, options: AttentionOptions, device: Any) -> bool:
+def agrees(kernel: Kernel, given: Operands, options: Options, device: Any) -> bool:
     """Whether the kernel gives the blocked path's results and gradients for such operands."""
 
     def shortened(length: int) -> int:
@@ -220,7 +215,7 @@ def _passes(kernel: Kernel, trial: _Trial, device: Any) -> bool:
 
 def _error(kernel: Kernel, trial: _Trial) -> float:
     """The largest relative error, of a plain run and of a differentiated one. It may be NaN."""
-    random, options = np.random.default_rng(0), AttentionOptions(trial.width**-0.5, trial.causal)
+    random, options = np.random.default_rng(0), Options(trial.width**-0.5, trial.causal)
     queries = trial.batch, 2, trial.group, trial.queries, trial.width
     keys = trial.batch, 2, trial.keys, trial.width
     *floats, cotangent = (
@@ -233,7 +228,7 @@ def _error(kernel: Kernel, trial: _Trial) -> float:
         mask[..., : trial.queries // 2, trial.keys // 2 :] = mask[..., 1, :] = False
         mask[..., trial.queries // 2 :, : trial.keys // 2] = True
 
-    def results(implementation: Callable[[Operands, AttentionOptions], Array]) -> list[Any]:
+    def results(implementation: Callable[[Operands, Options], Array]) -> list[Any]:
         def both(floats: Any, mask: Any, cotangent: Any) -> list[Array]:
             def run(*floats: Array) -> Array:
                 return implementation(Operands(*floats)._replace(mask=mask), options)

@@ -26,7 +26,7 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AttentionOptions:
+class Options:
     """The arguments of `scaled_dot_product_attention` that are no tensors."""
 
     scale: float
