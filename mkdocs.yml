@@ -51,7 +51,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
 
 nav:
-  - index.md
+  - Overview: index.md
   - Pausing memory:
       - memory/tutorial.md
       - memory/jobs.md
