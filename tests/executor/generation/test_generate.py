@@ -9,7 +9,7 @@ import transformers as hf
 
 import tensoryard
 from tensoryard.errors import Reason
-from tests.executor.devices.test_mesh import two_hosts
+from tests.executor.devices.hosts.slices import hosts_in, serving
 from tests.executor.language_models import VOCABULARY, prompts, tiny
 from tests.servers import running
 
@@ -252,7 +252,7 @@ def test_long_prompts_sliding_windows_alibi_and_experts(tpu, kind, changes, leng
 @pytest.mark.slow
 def test_two_hosts_generate_what_one_device_does(tmp_path, model, greedy):
     mesh = tensoryard.Mesh(data=2, tensor=2, split={"*.[qkv]_proj.weight": 0, "*.o_proj.weight": 1})
-    with two_hosts(tmp_path) as (_, _, tpu):
+    with serving(hosts_in(tmp_path, (0, 1))) as tpu:
         result = tpu.generate(model, **BATCH, max_new_tokens=70, mesh=mesh)
     assert torch.equal(result[:, 9:], greedy)
 
