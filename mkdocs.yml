@@ -47,7 +47,7 @@ plugins:
               - "!^_"
               - "^__call__$"
               # Members of public classes that only the package itself calls.
-              - "!^(apply|between|dimensions|fulfil|handle_in|message|of|replace_with|signatures|task|wants)$"
+              - "!^(apply|between|dimensions|fulfil|handle|handle_in|message|of|replace_with|signatures|task|wants)$"
             docstring_options: {warn_missing_types: false}
 
 nav:
