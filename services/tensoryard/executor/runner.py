@@ -49,7 +49,7 @@ class Runner:
         timings: Timings,
     ) -> Executable:
         """What `build` makes. `digest` stands for all that decides it but `specs` and `layout`."""
-        key = call.principal, layout.sizes, digest, *[(spec.dtype, *spec.shape) for spec in specs]
+        key = call.principal, layout.sizes, digest, *[(x.dtype, *x.shape[:]) for x in specs]
         if found := self._in_memory(key):
             return found
 

@@ -93,9 +93,9 @@ class ExecutorServicer:
         validate.check_count(request.keep_outputs, validate.MAX_TENSORS, "outputs to keep")
         reply = pb.ExecuteResponse()
         with self._sessions.use(call.principal, request.session_id) as session:
-            session.store.release(request.release_handles)
+            session.store.release(request.release_handles[:])
             loaded = self._programs.get(call.principal, request.program_id)
-            keep = set(request.keep_outputs)
+            keep = set(request.keep_outputs[:])
             if keep and max(keep) >= len(loaded.program.outputs):
                 raise InvalidArgument(
                     Reason.BAD_REQUEST,

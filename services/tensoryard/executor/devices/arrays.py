@@ -42,7 +42,7 @@ def from_bytes(spec: TensorSpec, data: Any) -> np.ndarray[Any, Any]:
     host = np.frombuffer(data, DTYPES[spec.dtype])
     if host.dtype == np.bool_:
         host = host.view(np.uint8) != 0  # XLA assumes that each byte is 0 or 1.
-    return host.reshape(tuple(spec.shape))
+    return host.reshape(spec.shape[:])
 
 
 def to_bytes(array: Any) -> memoryview:

@@ -40,7 +40,7 @@ class Session:
     def receive(self, sent: Sequence[Tensor]) -> tuple[list[TensorSpec], Iterator[Any]]:
         """The inputs' specs, and their arrays, to take once a program has accepted the specs."""
         validate.check_count(sent, validate.MAX_TENSORS, "inputs")
-        given = [(x, self.get(x.handle) if x.handle else None) for x in sent]
+        given = [(x, self.get(x.handle) if x.handle else None) for x in sent[:]]
         specs = [(held or tensor).spec for tensor, held in given]
         return specs, (held.array if held else _host_array(tensor) for tensor, held in given)
 

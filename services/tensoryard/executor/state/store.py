@@ -120,8 +120,8 @@ class TensorStore:
         self._account, self._quota_bytes, self._used_bytes = account, quota_bytes, 0
         self.lock, self._counting = threading.Lock(), threading.Lock()
         self.tensors: dict[str, StoredTensor] = {}
-        self.record, self.aliases = Snapshot(), dict[str, Sequence[str]]()
-        self.sequence, self.unsaved = 0, False
+        self.aliases: dict[str, Sequence[str]] = {}
+        self.record, self.sequence, self.unsaved = Snapshot(), 0, False
         self._last: Applied | None = None
 
     @property
