@@ -10,10 +10,7 @@ from torch.optim import SGD, Adam, AdamW
 
 import tensoryard
 from tensoryard import errors
-from tensoryard.api.executor.v1 import executor_pb2 as pb
-from tensoryard.client.executor.sender import Sender
 from tensoryard.client.executor.training.steps import rematerialized
-from tensoryard.program import tensors
 from tests.executor.learners import (
     adam,
     assert_near,
@@ -154,23 +151,13 @@ def test_dropout_has_its_rate_and_repeats_with_a_seed(tpu):
     assert losses(1, remat=True) == pytest.approx(first, abs=1e-6)
 
 
-def test_remat_runs_layers_again(tpu):
+def test_remat_trains_as_eager_does(tpu):
+    """What it saves is tested in tests/compile, as XLA's CPU compiler undoes it."""
     assert rematerialized(gpt2(), True) == ("transformer.h.0", "transformer.h.1")
-    products = []
     for remat in (False, "1"):
         model, optimizer, *eager = twins(mlp(nn.Sequential(nn.Linear(16, 16), nn.Tanh())), adam)
         trainer = tpu.trainer(model, cross_entropy, optimizer, remat=remat)
         assert_trains_alike(trainer, *eager, batches(2))
-        [(_, step)] = trainer._exporter.entries()
-        program = step.exported.program
-        for weight in program.weights:
-            local = model.get_parameter(step.exported.paths[weight.name].removeprefix("model."))
-            weight.digest = tensors.digest(local)
-        sender = Sender(tpu._session)
-        request = pb.GetStableHloRequest(program_id=sender.load(step))
-        text = sender.call(request, pb.GetStableHloResponse).text
-        products.append(text.count("stablehlo.dot_general"))
-    assert products[1] == products[0] + 1
     with pytest.raises(errors.InvalidArgument, match="no ModuleList"):
         tpu.trainer(model[0], mse_loss, adam(model[0]), remat=True)
 
