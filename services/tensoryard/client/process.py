@@ -22,7 +22,7 @@ _SAVE_SECONDS = 600.0  # for an executor to write its trainers to disk
 
 
 class ServerProcess:
-    """`tensoryard serve NAME FLAGS...`. Its addresses are known after `wait_ready`."""
+    """A child server, for `PrivateServer` and `tensoryard up`. `wait_ready` sets its address."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class ServerProcess:
 
 
 class PrivateServer:
-    """A server for this process alone, on a private socket.
+    """A server for this process alone, on a private socket, for a client that has no address.
 
     Its data goes when it stops, but for an executor's snapshots.
     """

@@ -41,7 +41,6 @@ class Mesh:
 
     @property
     def message(self) -> pb.Mesh:
-        """The three sizes, as a request carries them."""
         return pb.Mesh(data=self.data, fsdp=self.fsdp, tensor=self.tensor)
 
     def dimensions(self, model: "torch.nn.Module") -> dict[str, int]:

@@ -77,7 +77,7 @@ class Sender:
     """Makes the RPCs of one call, training step or generation, in terms of torch tensors.
 
     Attributes:
-        name: The model's, for progress bars.
+        name: The model's name, for progress bars.
         timeout: For each RPC, in seconds.
     """
 
@@ -111,8 +111,8 @@ class Sender:
     ) -> T:
         """Returns `use(*ids)`, after sending what the executor lacks of `programs` and `weights`.
 
-        A program is compiled as it is loaded. With `store`, which then loads it and returns its
-        id, it is compiled in its first use.
+        By default a program is loaded and compiled in one RPC. Training and generating compile at
+        the first use, so they give `store`, which only sends a program and returns its id.
         """
         started, counted = time.perf_counter(), self.timings.total
         ids = [program.id for program in programs]

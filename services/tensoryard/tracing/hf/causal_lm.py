@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from tensoryard.errors import InvalidArgument, Reason
-from tensoryard.tracing.hf import internals as hf
+from tensoryard.tracing.hf import internals
+from tensoryard.tracing.hf.internals import library
 from tensoryard.tracing.signature import Signature
 from tensoryard.tracing.tasks import Task
 
@@ -27,18 +28,18 @@ def unsupported(cause: str, remedy: str) -> InvalidArgument:
 
 def check_model(model: Any) -> None:
     name = type(model).__name__
-    if not (isinstance(model, hf.library.PreTrainedModel) and model.can_generate()):
+    if not (isinstance(model, library.PreTrainedModel) and model.can_generate()):
         raise unsupported(
             f"a {name}", "Give it a causal language model, as from AutoModelForCausalLM."
         )
     if model.config.is_encoder_decoder:
         raise unsupported(f"{name}, an encoder-decoder model", INSTEAD)
-    if type(model).generate is not hf.library.GenerationMixin.generate or "generate" in vars(model):
+    if type(model).generate is not library.GenerationMixin.generate or "generate" in vars(model):
         raise unsupported(f"{name}, which has a generate() of its own", INSTEAD)
-    layers = hf.library.DynamicCache(config=model.config).layers
+    layers = library.DynamicCache(config=model.config).layers
     if others := sorted({type(layer).__name__ for layer in layers}.difference(_CACHE_LAYERS)):
         raise unsupported(f"{name}, whose cache has layers of type {', '.join(others)}", INSTEAD)
-    if not (hf.allows_static_cache(model) and hf.cache_argument(model)):
+    if not (internals.allows_static_cache(model) and internals.cache_argument(model)):
         raise unsupported(f"{name}, for which transformers has no static cache", INSTEAD)
 
 
@@ -56,11 +57,11 @@ class CacheTensor:
 
 def cache_tensors(model: Any, autocast: torch.dtype | None) -> list[CacheTensor]:
     """Finds them by running the model on one token, as no field of its config is reliable."""
-    cache = hf.library.DynamicCache(config=model.config)
+    cache = library.DynamicCache(config=model.config)
     token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
     casting = torch.autocast(model.device.type, autocast, enabled=autocast is not None)
     with torch.no_grad(), torch.random.fork_rng([]), casting:
-        model(input_ids=token, use_cache=True, **{hf.cache_argument(model): cache})
+        model(input_ids=token, use_cache=True, **{internals.cache_argument(model): cache})
     found = [x for layer in cache.layers for x in (layer.keys, layer.values)]
     if not found or any(x is None or x.ndim != 4 or x.shape[2] != 1 for x in found):
         raise unsupported(
@@ -77,13 +78,13 @@ class DecodeTask(Task):
         tokens, positions, mask, offset, last, *cache = args
         slots = offset + torch.arange(tokens.shape[1], device=tokens.device)
         layers = [
-            hf.ExplicitLayer(keys, values, offset, slots)
+            internals.ExplicitLayer(keys, values, offset, slots)
             for keys, values in zip(cache[::2], cache[1::2], strict=True)
         ]
         takes = inspect.signature(model.forward).parameters
         optional = {"position_ids": positions, "cache_position": slots, "logits_to_keep": last}
         arguments = {name: value for name, value in optional.items() if name in takes}
-        arguments[hf.cache_argument(model)] = hf.library.Cache(layers=layers)
+        arguments[internals.cache_argument(model)] = library.Cache(layers=layers)
         logits = model(
             input_ids=tokens, attention_mask=mask, use_cache=True, return_dict=True, **arguments
         ).logits

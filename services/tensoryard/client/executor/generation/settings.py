@@ -8,8 +8,8 @@ import torch
 
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
 from tensoryard.program.decoding import check_request, refusal
-from tensoryard.tracing.hf import internals as hf
 from tensoryard.tracing.hf.causal_lm import unsupported
+from tensoryard.tracing.hf.internals import default_settings, library
 
 _HONOURED = {
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "max_time", "stop_strings"),
@@ -83,8 +83,8 @@ def plan(model: Any, inputs: object, arguments: Mapping[str, Any]) -> Generation
 
 def _merge(model: Any, config: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
     """Every setting, by transformers' order of precedence, and whether `max_length` was chosen."""
-    known = {name: None for name in vars(hf.library.GenerationConfig()) if name[0] != "_"}
-    if config is not None and not isinstance(config, hf.library.GenerationConfig):
+    known = {name: None for name in vars(library.GenerationConfig()) if name[0] != "_"}
+    if config is not None and not isinstance(config, library.GenerationConfig):
         raise refusal(f"generation_config is a {type(config).__name__}. Give a GenerationConfig")
     chosen = {
         name: value
@@ -93,7 +93,7 @@ def _merge(model: Any, config: Any, given: Mapping[str, Any]) -> tuple[dict[str,
         if (value := getattr(source, name, None)) is not None
     }
     chosen |= given
-    defaults = hf.default_settings()
+    defaults = default_settings()
     refused = [
         f"{name}={value!r}" if name in known else f"the argument {name}"
         for name, value in chosen.items()
@@ -174,9 +174,9 @@ def _set_lengths(
 
 def _criteria(criteria: list[Any], settings: Mapping[str, Any], tokenizer: object) -> Any:
     if settings["max_time"] is not None:
-        criteria.append(hf.library.MaxTimeCriteria(settings["max_time"]))
+        criteria.append(library.MaxTimeCriteria(settings["max_time"]))
     if settings["stop_strings"] is not None:
         if tokenizer is None:
             raise refusal("stop_strings needs the model's tokenizer. Pass tokenizer=")
-        criteria.append(hf.library.StopStringCriteria(tokenizer, settings["stop_strings"]))
-    return hf.library.StoppingCriteriaList(criteria) if criteria else None
+        criteria.append(library.StopStringCriteria(tokenizer, settings["stop_strings"]))
+    return library.StoppingCriteriaList(criteria) if criteria else None

@@ -131,7 +131,11 @@ class Trainer:
         return Stepper(self, Record.of(record), timeout)
 
     def freeze(self, *names: str) -> list[str]:
-        """Stops training the parameters or submodules that match, and returns their names."""
+        """Turns `requires_grad` off, and returns the names of the parameters that it reached.
+
+        Args:
+            *names: Shell-style patterns of parameters or submodules. Each must match something.
+        """
         return self._require_grad(names, False)
 
     def unfreeze(self, *names: str) -> list[str]:
