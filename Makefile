@@ -16,7 +16,7 @@ export JAX_PLATFORMS := cpu
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test test-slow test-cuda test-compile test-gpu test-deploy test-installs test-models \
-	conformance bench bench-gpu gpu-wheels images lint format protos
+	conformance bench bench-gpu gpu-wheels images docs lint format protos
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -29,7 +29,7 @@ test-slow: .venv/ready
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 test-cuda: .venv-cuda/ready .venv-cuda-oldest/ready
-	$(ON_STAND_IN) -m pytest -n 2 --dist loadfile $(CUDA_TESTS)
+	$(ON_STAND_IN) -m pytest -n 2 --dist loadfile $(CUDA_TESTS) tests/compatibility/test_agent_data.py
 	$(OLDEST_ON_STAND_IN) -m pytest -n 2 --dist loadfile $(CUDA_TESTS) tests/gpu/test_agent.py
 	$(CUDA_BIN)/pytest tests/native
 
@@ -76,6 +76,10 @@ images:
 			$(BUILD_FLAGS) .; \
 		$(if $(REGISTRY),docker push $(IMAGE);) \
 	done
+
+# mkdocstrings formats signatures with ruff, which it looks for on the path.
+docs: .venv/ready
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build
 
 lint: .venv/ready .venv-protoc/ready
 	$(BIN)/ruff check

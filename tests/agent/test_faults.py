@@ -37,6 +37,7 @@ def stop_before_commit(job):
     """)
 
 
+@pytest.mark.slow
 def test_a_workload_may_start_before_the_agent(node):
     node.server.stop()
     job = node.puppet()

@@ -26,6 +26,7 @@ def exercise(folder, pause, resume):
         (folder / "stop").touch()
 
 
+@pytest.mark.slow
 def test_a_ddp_job_stops_at_one_step_and_loses_nothing(node, tmp_path):
     job = node.start(*torchrun(2), DDP, tmp_path, 10**9, env=LOOPBACK)
     exercise(tmp_path, lambda: node.agent.pause("ddp"), lambda: node.agent.resume("ddp"))

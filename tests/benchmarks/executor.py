@@ -18,8 +18,8 @@ from google.protobuf.wrappers_pb2 import BytesValue
 
 import tensoryard
 from tensoryard.api.executor.v1 import executor_pb2 as rpc
-from tensoryard.client.executor.session import Session
-from tensoryard.client.executor.transfer import Transfer
+from tensoryard.client.executor.sender import Sender
+from tensoryard.client.executor.session import ClientSession
 from tensoryard.program import tensors
 from tensoryard.rpc import chunks
 from tensoryard.rpc.channel import Channel
@@ -98,11 +98,11 @@ def latency(server):
 
 def upload(server):
     weights = [torch.randn(4 * MiB) for _ in range(16)]
-    size, session = sum(weight.nbytes for weight in weights), Session(open_channel(server))
+    size, session = sum(weight.nbytes for weight in weights), ClientSession(open_channel(server))
 
     def ours():
         fresh = {tensors.digest(weight.add_(1)): weight for weight in weights}
-        before, seconds = uploaded(server), timed(lambda: Transfer(session).upload(fresh, ""))
+        before, seconds = uploaded(server), timed(lambda: Sender(session).upload(fresh))
         assert uploaded(server) == before + size
         return seconds
 

@@ -52,7 +52,7 @@ def in_process(name, batch):
             self.model = model
 
         def forward(self, *inputs):
-            return causal_lm.Step()(self.model, inputs, {})
+            return causal_lm.DecodeTask()(self.model, inputs, {})
 
     warnings.simplefilter("ignore", FutureWarning)
     with torch.no_grad():  # before torchax's import, which breaks tracing

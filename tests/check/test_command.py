@@ -68,6 +68,7 @@ def test_a_sound_install_passes_everything_that_its_hardware_allows():
     assert rows["mesh-train"]["note"].startswith("fsdp=2")
 
 
+@pytest.mark.slow
 def test_a_remote_executor_is_checked_from_a_client_with_torch_alone(server, tmp_path):
     only = [f"--only={name}" for name in ("train-convolutions", "generate", "mesh-call")]
     env = without(tmp_path, "jax", "torchax", "transformers")
@@ -80,6 +81,7 @@ def test_a_remote_executor_is_checked_from_a_client_with_torch_alone(server, tmp
         assert tpu.snapshots() == []
 
 
+@pytest.mark.slow
 def test_wrong_numbers_fail_their_own_check_and_the_command(tmp_path):
     with running("executor", tmp_path, env=at_startup(tmp_path, MISCOMPILE)) as broken:
         only = "--only=attention-additive", "--only=transfer"
@@ -89,6 +91,7 @@ def test_wrong_numbers_fail_their_own_check_and_the_command(tmp_path):
     assert rows["attention-additive"]["note"].startswith("blocked ran. Wrong ")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_did_not_run_is_reported(server):
     with tensoryard.connect(server.address, token=TOKEN) as tpu:
         finding = executor._attention("cudnn", torch.float32, ("none", 64, 4), tpu)
@@ -96,6 +99,7 @@ def test_a_kernel_that_did_not_run_is_reported(server):
     assert finding.note.startswith("cudnn fell back, and blocked ran")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"), [([f"--token={TOKEN}", "--platform=tpu"], "on cpu"), ([], "token")]
 )
@@ -105,6 +109,7 @@ def test_an_executor_that_is_not_the_one_wanted_fails_at_the_start(server, flags
     assert cause in rows["start"]["note"]
 
 
+@pytest.mark.slow
 def test_a_disk_that_cannot_take_a_backup_fails_and_the_next_check_still_runs():
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (32 * MiB, 32 * MiB))
@@ -116,6 +121,7 @@ def test_a_disk_that_cannot_take_a_backup_fails_and_the_next_check_still_runs():
     assert "File too large" in rows["pause-host"]["note"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "note"),
     [

@@ -9,7 +9,7 @@ import transformers as hf
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
 from tensoryard.client.executor.training import steps as client_steps
 from tensoryard.executor.compiler import executable, interpreter
-from tensoryard.executor.generation import loop as generation_loop
+from tensoryard.executor.generation import loop
 from tensoryard.executor.training import optimizers, steps
 from tensoryard.tracing import export, tasks
 from tensoryard.tracing.hf import causal_lm
@@ -53,8 +53,9 @@ def tokens(batch, length):
     return torch.zeros(batch, length, dtype=torch.int64)
 
 
-def _exported(model, call, **options):
-    return export.export(model, call, interpreter.OPS, resident=named_tensors(model), **options)
+def _exported(model, call, task=tasks.PLAIN, **options):
+    options = export.ExportOptions(interpreter.OPS, **options)
+    return export.export(model, call, options, task, named_tensors(model))
 
 
 def call(layout, model, inputs, **options):
@@ -70,16 +71,16 @@ def train(layout, model, inputs, mesh=None, remat=False, **options):
     trained = tuple(name for name, _ in model.named_parameters())
     backward = tasks.Backward(None, trained, client_steps.rematerialized(model, remat))
     signature, task = Signature.of((), inputs)[0], tasks.Task(backward=backward)
-    message = client_steps.Step.of(
+    message = client_steps.BoundStep.of(
         _exported(model, signature, mesh=mesh, task=task, **options),
         {name: name for name in state},
         ((), inputs),
         groups=dict.fromkeys(trained, 0),
         accumulate=1,
     ).message
-    step = steps.Step(message, state, "", layout)
+    step = steps.StepProgram(message, state, "", layout)
     given = [item.spec for item in message.program.inputs if item.name not in message.bindings]
-    return step.compile(step.plan([_ADAMW], ()), given)
+    return step.plan([_ADAMW], ()).transition.compile(given)
 
 
 def generate(layout, model, batch, chunk, slots, mesh=None):
@@ -88,7 +89,7 @@ def generate(layout, model, batch, chunk, slots, mesh=None):
     one = causal_lm.CacheTensor(config.num_key_value_heads, config.head_dim, model.dtype)
     cache = [one] * 2 * config.num_hidden_layers
     signature = causal_lm.signature(cache, batch, chunk, slots, torch.device("cpu"))
-    program = _exported(model, signature, mesh=mesh, task=causal_lm.Step()).program
+    program = _exported(model, signature, mesh=mesh, task=causal_lm.DecodeTask()).program
     request = GenerateRequest(prompts=[{"token_ids": [1]}] * batch)
-    rows = generation_loop.Rows.of(request, generation_loop.shape_of(program))
-    return generation_loop.compile_advance(program, layout, rows)
+    rows = loop.Rows.of(request, loop.shape_of(program))
+    return loop.compile_advance(program, layout, rows)

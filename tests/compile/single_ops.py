@@ -9,7 +9,7 @@ import torch
 
 from tensoryard.api.executor.v1 import program_pb2 as pb
 from tensoryard.executor.compiler import executable, interpreter
-from tensoryard.executor.compiler.lowerings.step import Compilation, Unsupported
+from tensoryard.executor.compiler.lowerings.context import Compilation, Unsupported
 from tensoryard.executor.devices import arrays
 from tensoryard.tracing import export
 from tensoryard.tracing.signature import Signature
@@ -18,7 +18,8 @@ from tests.executor.compiler import op_cases, op_cases_rare, op_comparison
 
 
 def exported(function, *args):
-    return export.export(function, Signature.of(args, {})[0], interpreter.OPS).program
+    options = export.ExportOptions(interpreter.OPS)
+    return export.export(function, Signature.of(args, {})[0], options).program
 
 
 def _whole_programs(dtype):

@@ -53,3 +53,24 @@ def test_a_layer_on_strided_input_has_one_gradient_and_not_one_for_each_token():
     assert (
         scratch(programs.train(H100(), Strided(1024, 1024), batch, autocast=torch.bfloat16)) < 0.1
     )
+
+
+def test_remat_saves_the_bytes_of_most_activations():
+    class Stack(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            nn = torch.nn
+            self.blocks = nn.ModuleList(
+                nn.Sequential(nn.Linear(64, 1024), nn.Tanh(), nn.Linear(1024, 64)) for _ in range(6)
+            )
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x)
+            return x.square().sum()
+
+    batch, activation = {"x": torch.empty(4096, 64)}, 4096 * 1024 * 4 / GiB
+    kept, recomputed = (
+        scratch(programs.train(H100(), Stack(), batch, remat=remat)) for remat in (False, True)
+    )
+    assert kept - recomputed >= 4 * activation

@@ -60,8 +60,8 @@ def run(model, args, kwargs=None, mesh=None, gradients=False):
     names = tuple(name for name, _ in model.named_parameters())
     task = tasks.Task(backward=tasks.Backward(None, names) if gradients else None)
     call, given = Signature.of(args, kwargs or {})
-    options = {"task": task, "mesh": mesh, "matmul_precision": "medium"}
-    exported = export.export(model, call, interpreter.OPS, **options)
+    options = export.ExportOptions(interpreter.OPS, matmul_precision="medium", mesh=mesh)
+    exported = export.export(model, call, options, task)
     sizes = (mesh.data, mesh.fsdp, mesh.tensor) if mesh else (1, 1, 1)
     compiled = executable.compile_program(
         exported.program, Layout(jax.devices()[: np.prod(sizes)], sizes)
@@ -72,7 +72,8 @@ def run(model, args, kwargs=None, mesh=None, gradients=False):
         return arrays.from_bytes(tensors.spec_of(x), data)
 
     weights = [host(exported.weights[weight.digest]) for weight in exported.program.weights]
-    outputs = compiled.run(weights, list(map(host, given)), executable.NO_SEED)
+    outputs, error = compiled.attempt(weights, list(map(host, given)), executable.NO_SEED)
+    assert error is None
     found = [torch.tensor(np.asarray(x, np.float32)) for x in outputs]
     return task.finish(exported.finish(given, found)), compiled.attention
 

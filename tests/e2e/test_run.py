@@ -19,6 +19,7 @@ def node():
         yield node
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ranks", [1, pytest.param(2, marks=pytest.mark.slow)], ids=["alone", "torchrun"]
 )
@@ -48,6 +49,7 @@ def test_pauses_change_no_loss_and_ranks_stop_at_one_step(node, tmp_path, ranks)
         assert losses(tmp_path, rank) == losses(plain, rank)
 
 
+@pytest.mark.slow
 def test_inference_parks_between_outermost_forward_calls(node):
     script = """
 import itertools, os, torch
@@ -75,6 +77,7 @@ while torch.equal(model(x), expected):
     assert [job.read() for _ in range(4)] == ["in", "out"] * 2
 
 
+@pytest.mark.slow
 def test_a_program_with_no_safe_point_is_not_paused_and_signals_reach_it(node):
     script = "import torch, sys; print(1, flush=True); sys.stdin.read()"
     job = node.start(*RUN, "--name", "idle", "--", sys.executable, "-c", script)
@@ -124,6 +127,7 @@ def test_a_paused_job_saves_from_a_thread_and_from_its_sigterm_handler(node, tmp
     assert (job.read(), job.process.wait()) == (512 * 512, 3)
 
 
+@pytest.mark.slow
 def test_a_program_that_shares_grows_and_frees_its_tensors_runs_as_it_would(node):
     command = (sys.executable, PROGRAMS / "habits.py")
     plain, job = node.start(*command), node.start(*RUN, "--name", "job", "--", *command)
@@ -134,6 +138,7 @@ def test_a_program_that_shares_grows_and_frees_its_tensors_runs_as_it_would(node
     assert "has 48" in cli("memory", "list", env=node.env).stdout
 
 
+@pytest.mark.slow
 def test_the_exit_code_passes_through_and_the_users_sitecustomize_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.code = 7")
     script = "import sys; sys.exit(sys.code)"
@@ -141,6 +146,7 @@ def test_the_exit_code_passes_through_and_the_users_sitecustomize_still_runs(tmp
     assert done.returncode == 7
 
 
+@pytest.mark.slow
 def test_a_module_under_a_functional_transform_runs_as_it_would():
     script = """
 import torch
@@ -153,11 +159,13 @@ print(torch.func.grad(loss)(dict(model.named_parameters()))["weight"].item())
     assert "cannot be paused" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_missing_command_is_one_line():
     done = cli("run", "--", "/no/such/program")
     assert (done.returncode, done.stderr.count("\n")) == (127, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
 def test_expandable_segments_is_refused_by_name(variable):
     done = cli(

@@ -19,6 +19,7 @@ from tests.executor.programs import execute, floats, load, pair, scaling, spec, 
 from tests.servers import cli, running
 
 
+@pytest.mark.slow
 def test_tpu_is_refused_in_one_line_where_there_is_none(tmp_path):
     flags = ["--listen=127.0.0.1:0", "--metrics=off", f"--data-dir={tmp_path}"]
     result = cli("serve", "executor", "--platform=tpu", *flags)
@@ -27,6 +28,7 @@ def test_tpu_is_refused_in_one_line_where_there_is_none(tmp_path):
     assert "no tpu device" in line
 
 
+@pytest.mark.slow
 def test_the_address_can_come_from_the_environment(server, monkeypatch):
     monkeypatch.setenv("TENSORYARD_EXECUTOR", server.address)
     with tensoryard.connect() as tpu:
@@ -36,6 +38,7 @@ def test_the_address_can_come_from_the_environment(server, monkeypatch):
         remote(torch.ones(1))
 
 
+@pytest.mark.slow
 def test_a_private_executor_lasts_as_long_as_its_models_and_ends_quietly():
     script = """
 import gc, torch, tensoryard
@@ -47,6 +50,7 @@ print(remote(torch.tensor([-1.0, 2.0])).tolist())
     assert (run.stdout, run.stderr) == ("[0.0, 2.0]\n", "")
 
 
+@pytest.mark.slow
 def test_a_private_executor_ends_with_its_connection_and_the_client_has_no_jax():
     script = """
 import sys, psutil, torch, tensoryard
@@ -92,6 +96,7 @@ def test_calls_go_on_after_a_kill_and_damaged_weights_are_sent_again(shared):
         assert shared.metric("tensoryard_executor_uploaded_bytes_total") == damaged.bias.nbytes
 
 
+@pytest.mark.slow
 def test_an_executable_is_loaded_only_if_the_server_wrote_it_for_that_program(shared):
     x = torch.tensor([1.0, -2.0])
     with tensoryard.connect(shared.address, token=token("ada")) as tpu:
@@ -114,6 +119,7 @@ def test_an_executable_is_loaded_only_if_the_server_wrote_it_for_that_program(sh
             remotes[0](kept)
 
 
+@pytest.mark.slow
 def test_the_quota_bounds_stored_weights(shared):
     with tensoryard.connect(shared.address, token=token("bob")) as tpu:
         remote = tpu.load(torch.nn.Linear(1024, 1024))
@@ -121,6 +127,7 @@ def test_the_quota_bounds_stored_weights(shared):
             remote(torch.ones(1024))
 
 
+@pytest.mark.slow
 def test_one_principal_cannot_use_what_another_owns(shared):
     service = rpc.DESCRIPTOR.services_by_name["Executor"]
     ada, bob = (

@@ -169,6 +169,7 @@ def test_a_save_that_cannot_be_right_leaves_the_old_checkpoint(tag, tmp_path, fa
         os.pwrite(descriptor, byte, 9)
 
 
+@pytest.mark.slow
 def test_the_shards_of_a_dtensor_are_saved(tmp_path):
     code = f"""
         import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp

@@ -99,6 +99,8 @@ def open_service(data_dir, **settings):
 
 
 class _Process(ServerProcess):
+    name = "probe"
+
     def __init__(self, flags, log, env):
         command = [sys.executable, "-m", __name__, "serve", "profiles", *flags]
         self.process = subprocess.Popen(

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 
 NOTEBOOK = Path(__file__).parents[3] / "examples" / "executor.ipynb"
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_shows_bars_and_tables(server, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORYARD_EXECUTOR", server.address)
     for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR"):  # The developer's own kernels stay out.

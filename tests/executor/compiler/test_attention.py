@@ -138,6 +138,7 @@ def llama():
     return language_models.tiny("llama", num_key_value_heads=2, max_position_embeddings=1024)
 
 
+@pytest.mark.slow
 def test_a_language_model_generates_from_long_padded_prompts(tpu, llama):
     batch = language_models.prompts(700, 130) | {"max_new_tokens": 8, "pad_token_id": 0}
     assert_close(tpu.generate(llama, **batch), llama.generate(**batch))
@@ -151,6 +152,7 @@ def test_a_models_repeated_keys_are_not_repeated(tpu, llama, autocast):
     assert signature.count("tensor<2x2x7x8x") == 2  # two heads, not four
 
 
+@pytest.mark.slow
 def test_a_language_model_trains_on_long_padded_batches(tpu, llama):
     batch = language_models.prompts(600, 130)
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)

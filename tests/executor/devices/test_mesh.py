@@ -71,6 +71,7 @@ def test_calls_on_a_mesh_take_handles_and_batches_that_do_not_divide(four):
     assert_near(tpu.load(torch.neg)(kept), -net(x).detach())
 
 
+@pytest.mark.slow
 def test_a_snapshot_moves_between_meshes(four):
     _, tpu = four
     with trained(tpu, mesh=Mesh(fsdp=4))[0] as first:

@@ -99,6 +99,7 @@ def test_what_is_safe_elsewhere_or_discarded_leaves_no_autosave(own, new_snapsho
     assert new_snapshots() == ["closing"]
 
 
+@pytest.mark.slow
 def test_a_copy_that_is_stale_or_gone_does_not_count(own):
     def step_after_download(trainer):
         trainer.download()
@@ -118,6 +119,7 @@ def test_a_copy_that_is_stale_or_gone_does_not_count(own):
         assert_same(own.download_snapshot(trainer.close()), state)
 
 
+@pytest.mark.slow
 def test_a_trainer_past_the_quota_stays_open_and_is_saved_when_the_executor_stops(tmp_path):
     with (
         running("executor", tmp_path, "--snapshot-quota=1KiB") as server,
@@ -166,6 +168,7 @@ if sys.argv[1] == "killed":
 """
 
 
+@pytest.mark.slow
 def test_private_executors_keep_snapshots_and_autosaves_for_the_next(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     drafts = tmp_path / "tensoryard/private-executor/snapshots/drafts"

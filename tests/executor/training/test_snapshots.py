@@ -22,6 +22,7 @@ def file_of(server, name):
     return path
 
 
+@pytest.mark.slow
 def test_training_goes_on_bit_for_bit_after_kill_9_and_never_from_old_weights(tmp_path):
     with running("executor", tmp_path) as server, tensoryard.connect(server.address) as tpu:
         model = noisy()

@@ -76,6 +76,7 @@ print(json.dumps([steps, ops, loading]))
 """
 
 
+@pytest.mark.slow
 def test_recorded_cpu_trace_agrees_with_torchs_own_table(client, tmp_path):
     path = tmp_path / "cpu.json"
     output = subprocess.check_output([sys.executable, "-c", _RECORD_TORCH, path])

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 
 from tensoryard.api.executor.v1.generation_pb2 import GenerateRequest
-from tensoryard.executor.compiler.lowerings.context import defaults_like
 
 _NEVER = np.float32(-np.inf)
 
@@ -72,7 +71,7 @@ def choose(
 
     def draw(scores: Array) -> tuple[Array, Array]:
         scores = warp(scores, rules)
-        with defaults_like(scores.dtype):
+        with jax.enable_x64(False):  # or it would bring a float64 into the program
             drawn = jax.random.categorical(key, scores)
         return drawn.astype(jnp.int64), ~jnp.isfinite(scores.max(-1))
 

@@ -35,6 +35,7 @@ def admitting(secret):
         link.close()
 
 
+@pytest.mark.slow
 def test_a_host_with_the_secret_joins_and_the_secret_is_private(secret):
     with admitting(secret) as (link, verdict):
         handshake.introduce(link, 2, 3, secret)
@@ -45,6 +46,7 @@ def test_a_host_with_the_secret_joins_and_the_secret_is_private(secret):
     assert secret.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "index", "hosts", "cause"),
     [
@@ -61,6 +63,7 @@ def test_a_host_that_may_not_join_is_told_why(secret, tmp_path, text, index, hos
     assert isinstance(verdict.exception(), ConnectionError)
 
 
+@pytest.mark.slow
 def test_a_recorded_proof_does_not_open_another_link(secret, monkeypatch):
     sent = []
     with admitting(secret) as (link, verdict):
@@ -73,6 +76,7 @@ def test_a_recorded_proof_does_not_open_another_link(secret, monkeypatch):
         assert "its secret is not" in str(verdict.exception())
 
 
+@pytest.mark.slow
 def test_a_host_does_not_follow_a_listener_that_lacks_the_secret(secret):
     with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
         link = Link(socket.create_connection(server.getsockname()), 60)
@@ -84,6 +88,7 @@ def test_a_host_does_not_follow_a_listener_that_lacks_the_secret(secret):
         assert "is not host 0" in str(joined.exception())
 
 
+@pytest.mark.slow
 def test_stray_connections_delay_no_host_and_a_host_that_cannot_start_ends_all(tmp_path):
     first, second = hosts_in(tmp_path, (0, 1), port=(port := free_port_pair()))
     first.flags += ("--host-timeout-seconds=1000",)
@@ -126,6 +131,7 @@ def test_hosts_whose_devices_are_not_wired_together_are_refused(tmp_path):
         assert "are not one slice" in str(starts[0].exception())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "text"),
     [

@@ -21,6 +21,7 @@ def trained(tpu, mesh):
     return trainer
 
 
+@pytest.mark.slow
 def test_two_hosts_each_hold_their_shards_and_a_lost_one_is_reported(tmp_path):
     first, second = hosts = hosts_in(tmp_path, (0, 1))
     with serving(hosts) as tpu:
@@ -50,6 +51,7 @@ def test_two_hosts_each_hold_their_shards_and_a_lost_one_is_reported(tmp_path):
         assert_same(tpu.download_snapshot(copied.close()), copied_state)  # Host 0 has all of it.
 
 
+@pytest.mark.slow
 def test_a_host_that_is_told_to_stop_stays_until_its_shards_are_saved(tmp_path):
     first, second = hosts = hosts_in(tmp_path, (1, 0))
     with serving(hosts) as tpu:
@@ -90,6 +92,7 @@ def test_a_silent_host_ends_a_step_that_is_waiting_for_it(tmp_path):
         assert second.process.wait(60) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "flags", "text"),
     [

@@ -40,6 +40,7 @@ def assert_gives_eager_s_results(tpu):
     assert_trains_alike(tpu.trainer(model, cross_entropy, optimizer, mesh=ALL), *eager, DATA)
 
 
+@pytest.mark.slow
 def test_every_mesh_gives_eager_s_results(tpu, hosts):
     assert_gives_eager_s_results(tpu)
     with pytest.raises(errors.FailedPrecondition, match=r"host 2 of a slice\. Connect to host 0"):
@@ -70,6 +71,7 @@ def test_a_language_model_trains_and_generates_with_its_attention_split(tpu):
     assert_near(trainer.state_dict(), dict(eager.state_dict()))
 
 
+@pytest.mark.slow
 def test_meshes_of_host_0_and_of_the_slice_take_turns(tpu, hosts):
     model = net()
     local, spanning = (tpu.load(model, X, mesh=mesh) for mesh in (Mesh(fsdp=2), ALL))
@@ -96,6 +98,7 @@ def short_of_memory(host):
         process.rlimit(resource.RLIMIT_AS, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [0, 2])
 def test_one_host_out_of_memory_fails_one_call(tpu, hosts, index):
     long = torch.ones(17_000)  # Its outer product has over 1 GiB.
@@ -108,6 +111,7 @@ def test_one_host_out_of_memory_fails_one_call(tpu, hosts, index):
     assert_near(small(X), model(X).detach())
 
 
+@pytest.mark.slow
 def test_a_step_that_fails_to_start_on_every_host_changes_nothing(tpu, hosts):
     model, optimizer, *eager = twins(net(), adam)
     trainer = tpu.trainer(model, cross_entropy, optimizer, mesh=ALL)
@@ -125,6 +129,7 @@ def test_a_step_that_fails_to_start_on_every_host_changes_nothing(tpu, hosts):
     assert_near(idle(X), net()(X).detach())
 
 
+@pytest.mark.slow
 def test_a_step_that_breaks_off_on_one_host_costs_only_its_trainer(tpu, hosts):
     model, optimizer, *eager = twins(net(), adam)
     trainer = tpu.trainer(model, cross_entropy, optimizer, mesh=ALL)

@@ -105,7 +105,7 @@ def _merge(model: Any, config: Any, given: Mapping[str, Any]) -> tuple[dict[str,
         raise unsupported(
             ", ".join(refused),
             "Leave that out, or pass None to override model.generation_config. "
-            "docs/generation.md lists what works.",
+            "docs/executor/generation.md lists what works.",
         )
     settings = known | defaults | chosen
     settings["max_length"] = settings["max_length"] or defaults["max_length"]
