@@ -49,6 +49,7 @@ def test_a_workload_may_start_before_the_agent(node):
     assert job("intact()")
 
 
+@pytest.mark.slow
 def test_a_committed_pause_outlives_the_agent_and_a_prepared_one_does_not(node):
     kept, dropped = node.puppet("kept"), node.puppet("dropped")
     node.agent.pause("kept", holder="me")
@@ -65,6 +66,7 @@ def test_a_committed_pause_outlives_the_agent_and_a_prepared_one_does_not(node):
     assert kept("intact()")
 
 
+@pytest.mark.slow
 def test_the_agent_is_killed_while_a_workload_backs_up_and_the_retry_works(node, background):
     job = node.puppet("job")
     job("remove = memory.on_pause(block)")

@@ -145,6 +145,7 @@ def test_a_crash_or_a_hang_fails_one_row_of_the_table(number, note):
     assert (verdict, process.returncode) == ("FAILED: 2 pass, 1 fail.", 1)
 
 
+@pytest.mark.slow
 def test_it_never_passes_with_nothing_checked(tmp_path):
     passed, rows = check("executor", env=without(tmp_path, "jax"))
     assert (passed, statuses(rows)) == (False, {"start": "skip"})

@@ -58,6 +58,7 @@ def node():
         yield node
 
 
+@pytest.mark.slow
 def test_the_memory_commands(node):
     def memory(*words):
         done = cli("memory", *words, env=node.env)

@@ -41,6 +41,7 @@ def all_gone(processes):
     return all(map(is_gone, processes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ready", [True, False], ids=["serving", "starting"])
 def test_ctrl_c_leaves_no_child(ready):
     with up() as (job, children):
@@ -77,6 +78,7 @@ def test_a_busy_port_is_one_line(tmp_path):
     assert f"127.0.0.1:{port}: Address already in use" in line
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
 def test_grpcurl_lists_and_calls_each_service_through_reflection():
     def grpcurl(address, *words):

@@ -7,7 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_parts_that_import_torchax():
     files = sorted(Path(__file__).parent.rglob("isolated_*.py"))
     assert files

@@ -79,6 +79,7 @@ def token(name):
     return name * 16
 
 
+@pytest.mark.slow
 def test_calls_go_on_after_a_kill_and_damaged_weights_are_sent_again(shared):
     intact, damaged, x = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3), torch.randn(3)
     with tensoryard.connect(shared.address, token=token("ada")) as tpu:

@@ -70,6 +70,7 @@ def test_a_full_session_leaves_room_for_others(server, tpu):
     assert torch.equal(kept.cpu(), full)
 
 
+@pytest.mark.slow
 def test_an_idle_session_expires_and_its_connection_goes_on(tmp_path):
     with (
         running("executor", tmp_path, "--session-idle-seconds=3") as server,
@@ -137,6 +138,7 @@ def upload_part(server, weight, data, end):
         assert isinstance(upload.exception(), errors.Error)
 
 
+@pytest.mark.slow
 def test_an_upload_resumes_even_after_a_kill(server, tpu):
     model = table(5)
     upload_part(server, model.weight, bytes(to_bytes(model.weight)[: 3 * MiB]), server.kill)

@@ -75,6 +75,7 @@ def test_pausing_inside_a_lease_is_an_error_unless_the_tags_differ(new_tag):
         assert memory.pause(second).tags[0].changed
 
 
+@pytest.mark.slow
 def test_a_stream_of_overlapping_leases_cannot_starve_a_pause(tag, weights, background):
     stop = threading.Event()
 

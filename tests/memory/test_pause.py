@@ -186,7 +186,7 @@ def test_a_large_file_is_gone_before_the_next_needs_its_room(tag, small_disk):
 
 
 @pytest.mark.parametrize("call", ["stage_pause", "resume"])
-def test_other_threads_run_while_the_bytes_move(tag, call, monkeypatch):
+def test_other_threads_run_while_the_bytes_move(tag, call, monkeypatch, tmp_path):
     def noted(*args):
         inside.append(call)
         outcome = function(*args)
@@ -199,7 +199,8 @@ def test_other_threads_run_while_the_bytes_move(tag, call, monkeypatch):
                 seen.set()
             done.wait(0.001)
 
-    _tensor = tagged(tag, 64 * MiB, backup="pageable")
+    memory.configure(backup_dir=tmp_path)  # A CPU tensor moves no bytes to a backup in memory.
+    _tensor = tagged(tag, 64 * MiB, backup="disk")
     function, inside, seen, done = getattr(native, call), [], threading.Event(), threading.Event()
     monkeypatch.setattr(native, call, noted)
     interval = sys.getswitchinterval()

@@ -2,6 +2,7 @@
 
 import uuid
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -11,6 +12,8 @@ import tensoryard
 from tensoryard import memory
 from tests.fake_cuda import control
 from tests.memory.tensors import noise, same, tagged
+
+pytestmark = pytest.mark.slow
 
 OPTIONS = [
     {"backup": "host"},

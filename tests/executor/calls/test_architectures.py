@@ -18,6 +18,7 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", architectures.ALL)
 def test_it_matches_eager_with_its_defaults(tpu, name):
     model = architectures.tiny(name)
@@ -25,6 +26,7 @@ def test_it_matches_eager_with_its_defaults(tpu, name):
     assert_close(tensors(tpu.load(model)(**inputs)), tensors(model(**inputs)))
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_matches_eager_and_so_do_its_gradients(tpu):
     model = language_models.tiny("mixtral", num_key_value_heads=2)
     batch, remote = language_models.prompts(9, 9), tpu.load(model)
@@ -35,6 +37,7 @@ def test_a_mixture_of_experts_matches_eager_and_so_do_its_gradients(tpu):
     assert_close(dict(found), {name: x.grad for name, x in model.named_parameters()})
 
 
+@pytest.mark.slow
 def test_the_offsets_of_experts_are_checked(tpu):
     remote = tpu.load(lambda x, y, ends: torch.nn.functional.grouped_mm(x, y, offs=ends))
     x, y = torch.ones(6, 8).bfloat16(), torch.ones(3, 8, 8).bfloat16()
@@ -43,6 +46,7 @@ def test_the_offsets_of_experts_are_checked(tpu):
             remote(x, y, torch.tensor(ends, dtype=torch.int32))
 
 
+@pytest.mark.slow
 def test_an_encoder_computes_its_padded_positions_as_it_does_with_autograd_on(tpu):
     layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
     model, x = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 4, 8)
@@ -50,6 +54,7 @@ def test_an_encoder_computes_its_padded_positions_as_it_does_with_autograd_on(tp
     assert_close(tpu.load(model)(x, **mask), model(x, **mask))
 
 
+@pytest.mark.slow
 def test_a_cache_feeds_the_next_call_and_grows_in_place(tpu):
     model, ids = architectures.tiny("SmolLM2-135M-Instruct"), torch.randint(100, (1, 5))
     remote = tpu.load(model)
@@ -61,6 +66,7 @@ def test_a_cache_feeds_the_next_call_and_grows_in_place(tpu):
     assert_close(tensors(actual), tensors(expected))
 
 
+@pytest.mark.slow
 def test_one_export_serves_other_batches_and_lengths(tpu):
     model, dims = architectures.tiny("distilgpt2"), {0: Dim("batch"), 1: Dim("length", max=64)}
     remote = tpu.load(model, dynamic_shapes={"input_ids": dims, "attention_mask": dims})

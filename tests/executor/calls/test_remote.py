@@ -41,6 +41,7 @@ def padded_batch():
     return {"input_ids": ids, "attention_mask": (torch.arange(8) < torch.tensor([[8], [5]])).long()}
 
 
+@pytest.mark.slow
 def test_distilbert(tpu):
     config = transformers.DistilBertConfig(
         vocab_size=100, dim=16, n_layers=1, n_heads=2, hidden_dim=32

@@ -54,7 +54,9 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("cases", [MASKS, SHAPES], ids=["masks", "shapes"])
+@pytest.mark.parametrize(
+    "cases", [MASKS, pytest.param(SHAPES, marks=pytest.mark.slow)], ids=["masks", "shapes"]
+)
 def test_results_and_gradients_are_eagers(tpu, cases):
     model = Together(cases)
     remote = tpu.load(model)
@@ -79,6 +81,7 @@ class Revealing(torch.nn.Module):
         return (shares * weights).sum(), shares
 
 
+@pytest.mark.slow
 def test_dropout_drops_the_same_shares_in_both_passes(tpu):
     torch.manual_seed(0)
     model, weights = Revealing(700), torch.randn(700, 700)
@@ -180,6 +183,7 @@ class Narrow(torch.nn.Module):
         return F.mse_loss(self.layer(self.convolution(x).mT).float(), target)
 
 
+@pytest.mark.slow
 def test_16_bit_gradients_are_as_near_float32s_as_eagers_are(tpu):
     torch.manual_seed(0)
     model, batch = Narrow(), (torch.randn(2, 8, 602), torch.randn(2, 600, 32))

@@ -178,6 +178,7 @@ def test_arbitrary_arguments_run_or_get_a_clear_refusal(channel, ops, data):
     assert outcome in (8, "INVALID_ARGUMENT", "OUT_OF_RANGE")
 
 
+@pytest.mark.slow
 @SEEDED
 @given(data=st.data())
 def test_arbitrary_values_of_the_right_types_crash_no_lowering(channel, ops, data):

@@ -98,6 +98,7 @@ class Losses(torch.nn.Module):
 WEIGHTS = torch.randn(20_000, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(3))
 def test_gradients_match_autograd(tpu, part):
     model = Losses(dict(list(CASES.items())[part::3]))

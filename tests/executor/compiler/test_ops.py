@@ -10,10 +10,10 @@ from tests.executor.compiler.op_comparison import differences, drawn
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of ops in beta, or deprecated
 
-QUICK = [(op_cases, torch.float32), (op_cases, torch.int64)]
+QUICK = [(op_cases, torch.float32)]
 SLOW = [(op_cases_rare, dtype) for dtype in (torch.float32, torch.float64, torch.int64)] + [
     (op_cases, getattr(torch, name))
-    for name in ("bool", "bfloat16", "float16", "float64", "int32", "int8", "uint8")
+    for name in ("bool", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8")
 ]
 
 
@@ -29,7 +29,7 @@ def test_ops_match_eager(server, cases, dtype):
 
 @pytest.mark.slow
 def test_every_allowed_op_has_a_case(server, channel):
-    for cases, dtype in [*QUICK, (op_cases_rare, torch.float32)]:
+    for cases, dtype in [*QUICK, (op_cases, torch.int64), (op_cases_rare, torch.float32)]:
         differences(server, cases, dtype)
     drawn(server)
     used = set()

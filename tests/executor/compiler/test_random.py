@@ -9,6 +9,7 @@ from tests.executor.compiler.op_cases import RANDOM
 from tests.executor.compiler.op_comparison import PROBABILITIES, draw, drawn
 
 
+@pytest.mark.slow
 def test_each_op_has_eagers_distribution(server):
     torch.manual_seed(0)
     actual, expected = drawn(server), draw(PROBABILITIES)

@@ -44,6 +44,7 @@ def four(tmp_path_factory):
         yield server, tpu
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "share"),
     [
@@ -61,6 +62,7 @@ def test_a_mesh_gives_one_device_s_results_with_its_share_of_the_state(four, alo
         assert server.metric("tensoryard_executor_trainer_bytes") == round(3 * 4 * 244 * share)
 
 
+@pytest.mark.slow
 def test_calls_on_a_mesh_take_handles_and_batches_that_do_not_divide(four):
     _, tpu = four
     net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 8)).eval()
@@ -96,6 +98,7 @@ def test_gpt2_trains_with_its_layers_split(four):
     assert_near(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "text"),
     [

@@ -60,6 +60,7 @@ def test_settings_mean_the_same(tpu, model, settings):
     same(tpu, model, **settings)
 
 
+@pytest.mark.slow
 def test_rows_end_one_by_one(tpu, model, greedy):
     ends = [greedy[0, 3].item(), greedy[1, 8].item()]
     result = same(tpu, model, max_new_tokens=70, eos_token_id=ends, pad_token_id=0)
@@ -75,6 +76,7 @@ def test_padding_is_inferred_from_the_pad_token(tpu, model, greedy):
     assert torch.equal(result[:, 9:], greedy[:, :20])
 
 
+@pytest.mark.slow
 def test_lengths_in_one_bucket_and_all_settings_share_their_compiles(server, tpu, model):
     def work():
         series = ("compile_seconds_count", "uploaded_bytes_total")

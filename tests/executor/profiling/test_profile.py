@@ -44,6 +44,7 @@ def model():
     return nn.Sequential(OrderedDict(encoder=nn.Linear(256, 1024), head=nn.Linear(1024, 8)))
 
 
+@pytest.mark.slow
 def test_one_block_goes_from_a_model_to_its_profile(users, converter, monkeypatch):
     monkeypatch.setenv("TENSORYARD_PROFILES", converter)
     remote = users[0].load(model())
@@ -59,6 +60,7 @@ def test_one_block_goes_from_a_model_to_its_profile(users, converter, monkeypatc
         assert client.get(p.trace.trace_id)
 
 
+@pytest.mark.slow
 def test_a_trace_tells_nothing_of_another_principal(users, converter, tmp_path):
     class Secret(nn.Module):
         def forward(self, x):
@@ -94,6 +96,7 @@ def test_a_trace_tells_nothing_of_another_principal(users, converter, tmp_path):
         assert word not in (tmp_path / "ours").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_capture_is_its_owners_and_ends_with_an_error_in_its_block(users):
     first, second = users
     with pytest.raises(ZeroDivisionError), first.profile() as p:  # noqa: PT012
@@ -111,6 +114,7 @@ def test_a_capture_is_its_owners_and_ends_with_an_error_in_its_block(users):
         pass
 
 
+@pytest.mark.slow
 def test_a_long_capture_stops_and_a_failed_upload_loses_nothing(users, tmp_path):
     remote, x = users[0].load(torch.neg), torch.ones(1)
 

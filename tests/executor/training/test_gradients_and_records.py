@@ -141,6 +141,7 @@ def test_reductions_happen_on_the_device_and_a_second_call_has_its_own_entry(tpu
     assert remote(X).shape == result.shape
 
 
+@pytest.mark.slow
 def test_a_training_step_records_too(tpu):
     model, ids = gpt2(), torch.randint(64, (2, 8))
     trainer = tpu.trainer(model, None, adam(model), remat=True)

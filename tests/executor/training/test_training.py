@@ -39,6 +39,7 @@ def test_twenty_steps_of_a_conv_net_match_eager_with_its_batch_norm_statistics(t
     assert trainer.steps == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_twenty_steps_of_gpt2_match_eager_with_its_own_loss_and_tied_weights(tpu, remat):
     # The keys' bias has no true gradient, and Adam would blow its rounding errors up.
