@@ -49,7 +49,9 @@ class Docker:
     def do_main_job(self, container, service, socket_folder, credentials):
         port = 7401 + SERVICES.index(service)
         enter = ["nsenter", "--net", f"--target={self.state(container)['Pid']}"]
-        command = [sys.executable, "-m", "tests.deploy.traffic", service, f"127.0.0.1:{port}"]
+        # In here the listener is the image's user's. A published port would be Docker's, so root's.
+        address = f"{'' if 'ca' in credentials else 'grpc://'}127.0.0.1:{port}"
+        command = [sys.executable, "-m", "tests.deploy.traffic", service, address]
         env = {f"TENSORYARD_{name.upper()}": value for name, value in credentials.items()}
         if service != "agent":
             run(*enter, *command, env=env, cwd=ROOT)

@@ -49,7 +49,7 @@ def test_install_upgrade_and_uninstall(release, name):
     values = example(name) if name else {}
     release.helm("install", values)
     made = secrets(release)
-    assert len(made) == 7
+    assert len(made) == (8 if name == "values-tpu-slice" else 7)  # A slice has a secret of its own.
 
     release.helm("upgrade", values | MONITORED | {"image": {"tag": "next"}})
     upgraded = objects(release)
