@@ -19,7 +19,7 @@ import torch
 
 from tensoryard.sizes import GiB
 
-_MAX_SECONDS = 5
+_MAX_SECONDS = 5  # of CPU time, so that a busy machine gives the same verdict
 _MAX_BYTES = 4 * GiB
 _MAX_ELEMENTS = 2**26  # in one trial on the CPU
 
@@ -70,11 +70,12 @@ def _zeros(value: Any) -> Any:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
+    torch.ones(1, device="meta").add(1)  # The first meta kernel imports much, outside the limit.
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         question = pickle.load(sys.stdin.buffer)  # Only the executor writes these.
-        signal.alarm(_MAX_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
         valid = False
         with suppress(Exception):
             valid = _judge(*question)
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print("y" if valid else "n", end="", flush=True)
