@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -13,3 +14,9 @@ for name in [name for name in os.environ if name.startswith("TENSORYARD_")]:
 def _data_home(tmp_path_factory):
     """Private executors keep snapshots in the user's data folder, and slices their secret."""
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data-home"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quiet_tracing():
+    """pytest captures this logger, which makes torch describe every tensor that it traces."""
+    logging.getLogger("torch.__trace").disabled = True

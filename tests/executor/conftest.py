@@ -1,4 +1,3 @@
-import logging
 import sys
 
 import pytest
@@ -7,12 +6,6 @@ import tensoryard
 from tensoryard.api.executor.v1 import executor_pb2 as pb
 from tensoryard.rpc.channel import Channel
 from tests.servers import running
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _quiet_tracing():
-    """pytest captures this logger, which makes torch describe every tensor that it traces."""
-    logging.getLogger("torch.__trace").disabled = True
 
 
 @pytest.fixture(scope="session")

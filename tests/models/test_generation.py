@@ -1,7 +1,6 @@
 """Published causal models generate what transformers does. Downloads about 620 MB, once."""
 
 import copy
-import logging
 
 import pytest
 import torch
@@ -15,8 +14,6 @@ QUESTIONS = ["What is the capital of France?", "Name three colours.", "Why is th
 
 @pytest.fixture(scope="module")
 def tpu(tmp_path_factory):
-    # pytest captures this logger, which makes torch describe every tensor that it traces.
-    logging.getLogger("torch.__trace").disabled = True
     with (
         running("executor", tmp_path_factory.mktemp("executor")) as server,
         tensoryard.connect(server.address) as tpu,
